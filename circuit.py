@@ -6,19 +6,20 @@ pattern, whose squared magnitude is its probability. The simulation keeps only t
 below a cutoff. The probability that this truncation loses is called the leak.
 """
 
-import itertools
 import re
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib.resources import files
+from itertools import count, pairwise, product
 from math import sqrt
 from types import SimpleNamespace
 
 import numpy as np
-import scipy.integrate
 from numpy.typing import ArrayLike
+from scipy import integrate
 
 from envs import MAX_CUTOFF, MAX_LAYERS, MAX_MODES, check_range, check_truncation
 
@@ -28,13 +29,13 @@ shims = {"sre_parse": vars(re)["_parser"], "sre_constants": vars(re)["_constants
 shims["pkg_resources"] = SimpleNamespace(resource_filename=lambda p, f: str(files(p) / f))
 shims = {name: shim for name, shim in shims.items() if name not in sys.modules}
 sys.modules.update(shims)
-vars(scipy.integrate)["simps"] = scipy.integrate.simpson
+vars(integrate)["simps"] = integrate.simpson
 try:
     with warnings.catch_warnings(action="ignore"):
         import strawberryfields as sf
         from strawberryfields import ops
 finally:
-    del vars(scipy.integrate)["simps"]
+    del vars(integrate)["simps"]
     for name in shims:
         del sys.modules[name]
 
@@ -106,14 +107,14 @@ class Circuit:
             patterns = [(*p, n) for p in patterns for n in range(cutoff) if sum(p) + n <= cap]
         self.patterns = np.array(patterns)
 
-        counter = itertools.count(1)  # as angles, so that each gate shows its index
+        counter = count(1)  # as angles, so that each gate shows its index
         self.gates = self._build_program(None, counter).circuit
         self.size = next(counter) - 1
         self.encodings = [self._build_program(s).circuit for s in range(state_count or modes)]
         self._kernel = Kernel(self) if backend == "batched" else None
 
     def _build_program(self, state: int | None, angle: Iterator | None = None) -> sf.Program:
-        program = sf.Program(self.modes)
+        program = sf.Program(int(self.modes))
         with program.context as modes:
             if state is not None:
                 encode_state(modes, state, self.alpha)
@@ -123,8 +124,11 @@ class Circuit:
         return program
 
     def program(self, angles: ArrayLike, mode: int) -> sf.Program:
-        """The program for angles [size] and one input, without a measurement."""
-        check_range("mode", mode, 0, self.modes - 1)
+        """The program for angles [size] and one input, without a measurement.
+
+        `mode` is the input's index, which is its mode under the one-hot encoding.
+        """
+        check_range("mode (the input index)", mode, 0, len(self.encodings) - 1)
         program = self._build_program(mode, iter(self._validate_angles([angles])[0].tolist()))
         program.circuit = sf.compilers.Fock().decompose(program.circuit)
         for gate in program.circuit:
@@ -151,7 +155,7 @@ class Circuit:
         return probabilities
 
     def _validate_angles(self, angles: object) -> np.ndarray:
-        array = np.asarray(angles, dtype=float)
+        array = np.asarray(angles, float)
         if array.shape[1:] != (self.size,) or not len(array) or not np.isfinite(array).all():
             raise ValueError(f"expected rows of {self.size} finite angles, got {array.shape}")
         return array
@@ -161,7 +165,7 @@ class Circuit:
         encoding = []
         for gates in self.encodings:
             for gate in gates:
-                name = re.sub(r"\(.*\)", "", str(gate.op), flags=re.DOTALL)  # keeps .H
+                name = re.sub(r"(?s)\(.*\)", "", str(gate.op))  # keeps .H
                 parameters = [np.round(p, 12).tolist() for p in gate.op.p]
                 encoding.append(f"{name} {parameters} | {[mode.ind for mode in gate.reg]}")
         return [str(gate) for gate in self.gates], encoding
@@ -183,7 +187,7 @@ def build_displacement(r: np.ndarray, cutoff: int) -> dict:
     D = {(0, 0): np.exp(-(r**2) / 2)}
     for new in range(1, cutoff):
         D[new, 0] = r * D[new - 1, 0] / sqrt(new)
-    for old, new in itertools.product(range(1, cutoff), range(cutoff)):
+    for old, new in product(range(1, cutoff), range(cutoff)):
         diagonal = sqrt(new) * D.get((new - 1, old - 1), 0)
         D[new, old] = (diagonal - r * D[new, old - 1]) / sqrt(old)
     return D
@@ -204,7 +208,7 @@ def build_squeezer(r: np.ndarray, cutoff: int) -> dict:
 def build_beamsplitter(theta: np.ndarray, cutoff: int, cap: int) -> dict:
     cos, sin = np.cos(theta), np.sin(theta)
     B = {(1, 0, 1, 0): cos, (0, 1, 1, 0): sin, (1, 0, 0, 1): -sin, (0, 1, 0, 1): cos}
-    for a, b, old_a, old_b in itertools.product(range(cutoff), repeat=4):
+    for a, b, old_a, old_b in product(range(cutoff), repeat=4):
         if 2 <= a + b == old_a + old_b <= cap:  # one more photon, which exits by a or b
             last_photon = (1, 0) if old_a else (0, 1)
             remaining = (old_a - 1, old_b) if old_a else (0, old_b - 1)
@@ -233,7 +237,7 @@ class Kernel:
     def __init__(self, circuit: Circuit) -> None:
         self.patterns, self.cutoff = circuit.patterns, circuit.patterns.max() + 1
         self.cap = self.patterns.sum(axis=1).max()
-        self.gather_indices: dict[Step, tuple] = {}
+        self.get_indices = cache(self.build_indices)
         self.steps = read_steps(circuit.gates, range(1, len(circuit.gates) + 1))
         self.initial_state = np.hstack([self.encode_input(g) for g in circuit.encodings])
 
@@ -271,9 +275,7 @@ class Kernel:
                 (mode,) = modes
                 phases[mode] = phases[mode] * matrix if mode in phases else matrix
                 continue
-            if (gate_type, modes) not in self.gather_indices:
-                self.gather_indices[gate_type, modes] = self.build_indices(gate_type, modes)
-            changed, sources, elements, counts, rounds = self.gather_indices[gate_type, modes]
+            changed, sources, elements, counts, rounds = self.get_indices(gate_type, modes)
             factors = matrix.take(elements, axis=0)  # [term, batch]
             for mode in modes:
                 if mode in phases:
@@ -309,8 +311,8 @@ class Kernel:
         for pattern, index in indices.items():
             source = list(pattern)
             for element, old_counts in input_terms[tuple(pattern[mode] for mode in modes)]:
-                for mode, count in zip(modes, old_counts):
-                    source[mode] = count
+                for mode, old_count in zip(modes, old_counts):
+                    source[mode] = old_count
                 if tuple(source) in indices:  # otherwise it exceeds max_photons
                     sums[index].append((indices[tuple(source)], element))
 
@@ -321,4 +323,4 @@ class Kernel:
             ends.append(len(terms))
         sources, elements = np.array(terms).T.copy()
         counts = {mode: self.patterns[sources, mode] for mode in modes}
-        return np.array(changed), sources, elements, counts, list(itertools.pairwise(ends))
+        return np.array(changed), sources, elements, counts, list(pairwise(ends))

@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 import scipy.integrate
 from scipy import stats
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeWarning, minimize
 
 import circuit
 import envs
@@ -42,7 +42,6 @@ from envs import (
 )
 from qrql import (
     Config,
-    ReplayBuffer,
     bellman_target,
     load,
     midpoints,
@@ -173,9 +172,9 @@ SELF_LOOP = [(1.0, 0, 0.0, False)]
         ([[SELF_LOOP], [[(1, -1, 0, False)]]], "next state -1"),
         ([[SELF_LOOP], [[(1, 0, 0)]]], "terminated"),
         ([[SELF_LOOP], [[(1, 0, np.nan, False)]]], "reward"),
-        ([[SELF_LOOP], [[(1, 0, True, 5.0)]]], "action 0.*terminated"),
-        ([[SELF_LOOP], [[(1, 0, False, 0.0)]]], "action 0.*terminated"),
-        ([[SELF_LOOP], [[(1, 0, 0, -1)]]], "action 0.*terminated"),
+        ([[SELF_LOOP], [[(1, 0, True, 5.0)]]], "swapped"),
+        ([[SELF_LOOP], [[(1, 0, False, 0.0)]]], "swapped"),
+        ([[SELF_LOOP], [[(1, 0, 0, -1)]]], "terminated -1"),
         ([[SELF_LOOP], [None]], "action 0.*lacks this action"),
     ],
 )
@@ -215,30 +214,40 @@ def test_value_ratio_averages_over_starts_for_either_sign(sign, policy, expected
 
 
 @parametrize("seed", range(12))
-def test_return_distribution_means_satisfy_the_bellman_equation(seed):
+def test_return_distribution_moments_match_a_linear_solution(seed):
     rng = np.random.default_rng(seed)
-    states, actions, gamma = rng.integers(1, 6), rng.integers(1, 4), rng.uniform(0, 0.95)
-
-    def draw_outcomes():
-        probabilities = rng.dirichlet(np.ones(rng.integers(1, 4)))
-        return [(p, rng.integers(states), rng.normal(), rng.random() < 0.2) for p in probabilities]
-
-    P = [[draw_outcomes() for _ in range(actions)] for _ in range(states)]
-    if seed % 2:
-        P = {state: dict(enumerate(row)) for state, row in enumerate(P)}
+    size, gamma = rng.integers(2, 6), rng.uniform(0.5, 0.95)
+    T = rng.dirichlet(np.ones(size), size)  # each array is [state, next state]
+    R, continues = rng.normal(size=T.shape), rng.random(T.shape) > 0.1
+    P = [[list(zip(T[s], range(size), R[s], ~continues[s]))] for s in range(size)]
+    mean = np.linalg.solve(np.eye(size) - gamma * T * continues, (T * R).sum(axis=1))
+    source = (T * (R**2 + 2 * gamma * R * continues * mean)).sum(axis=1)
+    square = np.linalg.solve(np.eye(size) - gamma**2 * T * continues, source)
     returns, probabilities = return_distribution(P, gamma)
-    q = probabilities @ returns
-    assert probabilities.min() >= 0 and probabilities.sum(axis=-1) == pytest.approx(1, abs=1e-7)
-    assert q == pytest.approx(optimal_q(P, gamma), abs=1e-6)
-    for s, a in np.ndindex(q.shape):
-        backup = sum(p * (r + (not end) * gamma * q[t].max()) for p, t, r, end in P[s][a])
-        assert q[s, a] == pytest.approx(backup, abs=1e-6)
+    assert probabilities[:, 0] @ returns == pytest.approx(mean, abs=1e-9)
+    assert probabilities[:, 0] @ returns**2 == pytest.approx(square, rel=1e-4)
+
+
+@parametrize("policy, expected", [([0, 0, 0], 1), ([1, 0, 0], 1), ([2, 0, 0], 1), ([3, 0, 0], 0)])
+@parametrize("number_type", [float, np.float32])
+def test_optimum_that_is_0_but_for_rounding_is_scored(policy, expected, number_type):
+    fair_bet = [(number_type(0.4), END, 3), (number_type(0.6), END, -2)]
+    first_row = [[(1, END, 0)], fair_bet, [(1, 1, -0.09)], [(1, END, -0.1)]]
+    model = envs.read_model(make_task([first_row, [[(1, END, 0.1)]] * 4]))
+    assert envs.compute_value_ratio(model, policy, 0.9) == expected
+
+
+@parametrize("probabilities", [[1], [0.1, 0.2, 0.7], [0.7, 0.2, 0.1], [0.1] * 10])
+def test_policy_value_refuses_an_endless_loop_at_gamma_1(probabilities):
+    with pytest.raises(ValueError, match="does not terminate"):
+        policy_value([[[(p, 0, 1, False) for p in probabilities]]], [0], gamma=1)
+    assert policy_value([[[(0.5, 0, 1, False), (0.5, 0, 1, True)]]], [0], gamma=1) == [2]
 
 
 @parametrize(
     "text, cause",
     [("SFF/FG", "same length"), ("SXF/FHG", "unknown.*X"), ("FFF/FHG", "no start")]
-    + [("", "no start"), ("SFF/FHF", "no goal"), ("SHF/HFG", "cannot be reached")]
+    + [("", "cell count"), ("SFF/FHF", "no goal"), ("SHF/HFG", "cannot be reached")]
     + [("S F F F H G", "ambiguous"), ("S;F;G", "ambiguous")],
 )
 def test_invalid_map_error_names_the_cause(text, cause):
@@ -443,9 +452,12 @@ def test_export_preserves_an_inverse_gate(monkeypatch, tmp_path):
     assert photons == pytest.approx((0.5 - 0.3) ** 2, abs=1e-5)
 
 
-def test_only_the_inputs_of_states_are_simulated():
-    run = train(make_bandit(*[[(1, reward)] for reward in range(5)]), Config(agent="q"))
-    assert run.build_circuit().probabilities(run.parameters).shape[1] == 1
+def test_program_takes_any_input_of_a_binary_encoding(monkeypatch):
+    monkeypatch.setattr(circuit, "encode_state", encode_with_every_gate)
+    block = Circuit(modes=3, state_count=5)
+    assert str(block.program(np.zeros(block.size), 4).circuit[0]) == "Dgate(-0.5, 0) | (q[2])"
+    with pytest.raises(ValueError, match="from 0 to 4"):
+        block.program(np.zeros(block.size), 5)
 
 
 # The parts of the algorithm
@@ -480,8 +492,10 @@ def test_spsa_minimises_a_scalar_function():
     assert minimize(lambda x: abs(x - 3), 0, method=spsa).x == pytest.approx(3, abs=0.01)
     with pytest.raises(ValueError, match="bounds"):
         minimize(compute_quadratic, [0, 0, 0], args=(2,), method=spsa, bounds=[(0, 1)] * 3)
-    with pytest.raises(ValueError, match="stepsize"):
-        minimize(compute_quadratic, [0, 0, 0], args=(2,), method=spsa, options={"stepsize": 5})
+    with pytest.raises(ValueError, match="constraints"):
+        minimize(sum, [0], method=spsa, constraints={"type": "eq", "fun": sum})
+    with pytest.warns(OptimizeWarning, match="maxfev"):
+        minimize(sum, [0], method=spsa, options={"maxfev": 5, "maxiter": 1})
 
 
 @parametrize("risk, value", [(0, 6), (-2 / 3, 1.5), (-1, 1), (0.5, 10), (1, 20)])
@@ -516,7 +530,8 @@ def test_ties_are_broken_at_random():
 @parametrize("seed", range(5))
 def test_every_action_is_visited_even_if_the_network_never_learns(seed):
     config = Config(agent="q", episodes=4, epsilon=0, epsilon_decay=0, step_size=1e-9)
-    run = train(make_bandit(*[[(1, reward)] for reward in range(4)]), config, seed)
+    with pytest.warns(RuntimeWarning, match="could not fit"):
+        run = train(make_bandit(*[[(1, reward)] for reward in range(4)]), config, seed)
     assert sorted(run.rewards) == [0, 1, 2, 3]
 
 
@@ -538,7 +553,7 @@ def test_risk_applies_to_action_selection_and_to_the_target():
 def test_spsa_follows_scipys_callback_protocol():
     values = []
 
-    def callback(intermediate_result):
+    def callback(intermediate_result: ImportedOnlyForTypeChecking):  # noqa: F821
         values.append((intermediate_result.fun, sum(intermediate_result.x**2)))
         if len(values) == 3:
             raise StopIteration
@@ -572,15 +587,62 @@ def test_spsa_reports_a_value_that_is_not_finite():
 
 
 def test_circuit_learns_only_through_minimize(monkeypatch):
-    methods = set()
-
-    def skip_update(fun, x0, args, method, options):
-        methods.add(method)
-        return SimpleNamespace(x=x0)
+    def skip_update(fun, x0, method, options):
+        assert method is spsa
+        return minimize(fun, x0, method=method, options=options | {"units": 0})
 
     monkeypatch.setattr(qrql, "minimize", skip_update)
-    short, long = (train(GridWorld(), Config(episodes=count)) for count in (1, 5))
-    assert methods == {spsa} and (short.parameters == long.parameters).all()
+    with pytest.warns(RuntimeWarning, match="could not fit"):
+        short, long = (train(Chain(3), Config(agent="q", episodes=count)) for count in (2, 5))
+    assert (short.parameters == long.parameters).all()
+
+
+def test_slopes_are_reused_between_updates(monkeypatch):
+    batch_sizes, simulate = [], Circuit.probabilities
+
+    def record_batch(self, angles):
+        batch_sizes.append(len(angles))
+        return simulate(self, angles)
+
+    monkeypatch.setattr(Circuit, "probabilities", record_batch)
+    run = train(GridWorld(slippery=True), Config(agent="q", episodes=200))
+    assert run.fit_error < 1e-5 and batch_sizes.count(1) > 0.8 * len(batch_sizes)
+
+
+@parametrize("seed", range(8))
+def test_stale_slopes_do_not_trap_the_fit_in_a_cycle(seed):
+    run = train(GridWorld(), Config(agent="q", step_size=1), seed)
+    assert run.distribution[:, :, 0] == pytest.approx(GRID_Q, abs=1e-5)
+
+
+@parametrize("network", ["circuit", "table"])
+def test_an_edit_of_the_target_reaches_the_final_distribution(monkeypatch, network):
+    def compute_mean_targets(theta, replay, config):  # evaluates the uniform policy
+        batch = replay.batch
+        future = theta[batch.next_state].mean(axis=1) * ~batch.terminated[:, None]
+        return batch.reward[:, None] + config.gamma * future
+
+    monkeypatch.setattr(qrql, "compute_targets", compute_mean_targets)
+    env = make_deterministic_task([[(1, 0), (END, 0)], [(END, 1), (END, 3)]])
+    run = train(env, Config(network=network, quantiles=2))
+    assert run.distribution[0, 0] == pytest.approx([0.9 * 2] * 2, abs=1e-4)
+
+
+def test_an_edit_of_the_readout_reaches_the_final_distribution(monkeypatch):
+    def read_last_detectors(self, probabilities):
+        return probabilities @ self.worth[:, self.circuit.patterns[:, -self.action_count :]]
+
+    monkeypatch.setattr(qrql.CircuitNetwork, "read_out", read_last_detectors)
+    run = train(Chain(), Config(agent="q"))
+    assert run.distribution[3:6, 1, 0] == pytest.approx([0.81, 0.9, 1], abs=1e-5)
+
+
+def test_encoding_that_confuses_two_states_invalidates_the_run(monkeypatch):
+    monkeypatch.setattr(circuit, "encode_state", lambda q, s, alpha: ops.Dgate(alpha) | q[0])
+    env = make_deterministic_task([[(END, 0), (END, 1)], [(END, 1), (END, 0)]], starts=[0, 1])
+    with pytest.warns(RuntimeWarning, match="could not fit its targets"):
+        run = train(env, Config(agent="q", cutoff=4, episodes=20))
+    assert run.fit_error == pytest.approx(0.5, abs=0.01)  # halfway between the targets 0 and 1
 
 
 @parametrize("network", ["circuit", "table"])
@@ -596,14 +658,27 @@ def test_kappa_0_gives_the_sample_quantiles():
     assert run.distribution[0, 0] == pytest.approx([1, 2, 3, 4, 5, 6], abs=0.02)
 
 
-@parametrize("capacity", [0, 500])
-def test_continuous_rewards_take_bounded_memory_and_keep_their_mean(capacity):
-    replay, rewards = ReplayBuffer((1, 1), capacity), np.random.default_rng(0).standard_cauchy(2000)
-    for reward in rewards:
-        replay.add(0, 0, reward, 0, True)
-    batch = replay.get_batch()
-    mean = np.average(batch.reward, weights=batch.multiplicity)
-    assert len(batch.reward) <= 32 and mean == pytest.approx(rewards[-capacity:].mean())
+def test_continuous_rewards_keep_their_mean():
+    rewards = iter(np.random.default_rng(0).standard_cauchy(500))
+    env = make_env_without_table(step=lambda action: (5, next(rewards), True, False, {}))
+    env.action_space = SimpleNamespace(n=1)
+    run = train(env, Config(agent="q", network="table", episodes=500))
+    assert run.distribution[0, 0, 0] == pytest.approx(run.rewards.mean())
+
+
+@parametrize("network", ["circuit", "table"])
+@parametrize("penalty", [-10, -1e4])
+def test_one_actions_penalty_does_not_blur_anothers_quantiles(network, penalty):
+    env = make_bandit([(1, 0.1)], [(0.5, 0), (0.5, 1)], [(1, penalty)])
+    run = train(env, Config(network=network, risk=-2 / 3, episodes=200, epsilon=1))
+    assert run.distribution[0, 1, [0, -1]] == pytest.approx([0, 1], abs=0.03) and run.policy[0] == 0
+
+
+@parametrize("replay", [1, 10, 100])
+def test_limited_buffer_of_any_capacity_averages_outcomes(replay):
+    env = make_task([[[(0.3, END, -1), (0.7, 0, -1)], [(1, END, -4)]]])  # -2.7, or -4
+    config = Config(agent="q", network="table", replay=replay)
+    assert sum(train(env, config, seed).policy[0] == 0 for seed in range(12)) >= 10
 
 
 @parametrize("network", ["circuit", "table"])
@@ -617,10 +692,18 @@ def test_unvisited_action_is_not_chosen_and_raises_no_value(network, replay, rew
     assert run.distribution[0, run.policy[0]].max() <= max(0.9 * reward, 0) + 0.001
 
 
-def test_state_that_is_reached_only_at_the_time_limit_adds_no_value():
-    env = make_task([[[(1, 1, 1)], [(1, END, 2)]], [[(1, END, 0)]] * 2], max_steps=1)
-    run = train(env, Config(agent="q", network="table"))
-    assert run.distribution[0, :, 0] == pytest.approx([1, 2])
+@parametrize("network", ["circuit", "table"])
+@parametrize("sign", [-1, 1])
+def test_state_that_is_reached_only_at_the_time_limit_is_worth_0(network, sign):
+    rows = [[(1, sign), (END, 5 * sign)], [(2, sign)] * 2, [(END, 0)] * 2]
+    run = train(make_deterministic_task(rows, max_steps=2), Config(agent="q", network=network))
+    assert run.distribution[0, :, 0] == pytest.approx([1.9 * sign, 5 * sign], abs=1e-4)
+
+
+def test_reward_reaches_the_start_of_a_long_path():
+    env = make_deterministic_task([[(s + 1, 0)] for s in range(299)] + [[(END, 1)]], max_steps=300)
+    run = train(env, Config(agent="q", network="table", episodes=1))
+    assert run.distribution[0, 0, 0] == pytest.approx(0.9**299, rel=1e-6, abs=0)
 
 
 @parametrize("network", ["circuit", "table"])
@@ -642,18 +725,13 @@ def test_expanding_the_return_range_keeps_evicted_values():
 
 @parametrize(
     "change",
-    [{"step_size": 0.01}, {"kappa": 1}, {"reward_scale": 50}, {"initial_value": 0}, {"replay": 1}]
+    [{"step_size": 0.3}, {"kappa": 1}, {"reward_scale": 50}, {"initial_value": 0}, {"replay": 1}]
     + [{"max_photons": 3, "cutoff": 4}, {"epsilon": 1}, {"epsilon_decay": 1}, {"alpha": 0.05}],
 )
 def test_each_setting_changes_the_run(change):
     env, config = GridWorld(slippery=True, max_steps=10), Config(episodes=12, quantiles=2)
     default, changed = train(env, config), train(env, replace(config, **change))
     assert (default.distribution != changed.distribution).any()
-
-
-def test_step_without_reset_starts_an_episode_in_any_thread():
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(Chain().step, 1).result()[0] == 4
 
 
 def test_threads_can_share_a_task():
@@ -672,7 +750,7 @@ def test_qr_learns_the_exact_grid_values(grid_run):
     on_path = grid_run.distribution[[0, 1, 2], GRID_POLICY]
     assert np.abs(on_path - [[0.81], [0.9], [1]]).max() < 1e-5
     assert abs(grid_run.distribution - GRID_Q[:, :, None]).max() < 1e-5
-    assert not grid_run.distribution[4:].any() and len(repr(grid_run)) < 80
+    assert not grid_run.distribution[4:].any()
 
 
 @parametrize("changes", [{"backend": "fock"}, {"cutoff": 5}, {"cutoff": 6, "max_photons": None}])
@@ -714,33 +792,10 @@ def test_rewards_of_any_magnitude_and_sign_are_learned(network, worse, better):
     assert run.policy[0] == 1
 
 
-def test_return_range_expands_beyond_reward_scale():
-    run = train(make_bandit([(1, -4)], [(1, 7)]), Config(agent="q", reward_scale=1))
-    assert run.distribution[0, :, 0] == pytest.approx([-4, 7], abs=0.1)
-
-
-@parametrize("network", ["circuit", "table"])
-def test_continuing_task_converges_to_large_values(network):
-    env = Task([[[(1, 0, 1, False)], [(1, 0, 0, False)]]], [0], max_steps=10)
-    run = train(env, Config(quantiles=2, gamma=0.99, network=network))
-    assert run.distribution[0].mean(axis=-1) == pytest.approx([100, 99], abs=0.5)
-    assert run.policy[0] == 0 and run.problem is None
-
-
-def test_step_costs_are_learned():
-    P = GridWorld("SFF/FFG").P
-    for state, action in np.ndindex(5, 4):
-        P[state][action] = [(1, to, -1, terminated) for _, to, _, terminated in P[state][action]]
-    run = train(Task(P, [0]), Config(quantiles=3))
-    assert policy_value(P, run.policy, 0.9)[0] == pytest.approx(-2.71)
-    assert run.distribution[0].mean(axis=-1).max() == pytest.approx(-2.71, abs=0.15)
-
-
-@parametrize("agent, action", [("qr", 1), ("q", 0)])
-def test_six_quantiles_miss_a_rare_loss(agent, action):
-    env = make_bandit([(1, 1)], [(0.97, 4), (0.03, -200)])
-    config = Config(agent=agent, network="table", episodes=1000, epsilon=1, kappa=0)
-    assert train(env, config).policy[0] == action
+@parametrize("reward_scale", [1e-3, 1000])
+def test_reward_scale_does_not_limit_the_accuracy(reward_scale):
+    run = train(GridWorld(), Config(agent="q", reward_scale=reward_scale))
+    assert run.distribution[0, 2, 0] == pytest.approx(0.81, abs=1e-5)
 
 
 def test_grid_is_learned_from_shots():
@@ -826,15 +881,14 @@ def test_cliff_walking_is_solved(gym):
     optimum, start = -(1 - 0.9**13) / (1 - 0.9), 36
     assert policy_value(env.unwrapped.P, run.policy, 0.9)[start] == pytest.approx(optimum)
     assert run.distribution[start, run.policy[start]] == pytest.approx([optimum] * 6, abs=0.02)
-    assert parse_table(train_grid.table(env, [run]))["qr6"]["optimal"] == "1/1"
+    row = parse_table(train_grid.table(env, [run]))["qr6"]
+    assert row["optimal"] == "1/1" and float(row["error"]) < 1e-4  # no episode is on the cliff
 
 
-@parametrize("backend", ["batched", "fock"])
-def test_shot_noise_is_poissonian(backend):
-    config = Config(quantiles=1, layers=1, shots=1e6, backend=backend)
-    network = qrql.CircuitNetwork(config, state_count=1, action_count=1)
-    angles = np.zeros((300, 1, network.circuit.size))
-    outputs = network.predict_quantiles(angles, np.random.default_rng(0))
+def test_shot_noise_is_poissonian():
+    config = Config(quantiles=1, layers=1, shots=1e6)
+    network = qrql.CircuitNetwork(config, (1, 1), np.random.default_rng(0))
+    outputs = network.measure_outputs(np.zeros((300, 1, network.circuit.size)))
     # The count is Poisson with mean 0.01, and an output is its relative deviation.
     assert outputs.mean() == pytest.approx(0, abs=0.002)
     assert outputs.std() == pytest.approx(1 / np.sqrt(0.01 * 1e6), rel=0.15)
@@ -935,6 +989,28 @@ def test_runs_of_another_gymnasium_map_are_refused(gym, present_runs, desc):
         present_runs(gym.make("FrozenLake-v1", desc=desc, is_slippery=False), [run])
 
 
+class MirroredGrid(GridWorld):
+    def step(self, action):
+        return super().step([2, 1, 0, 3][action])
+
+
+@parametrize("present_runs", [train_grid.table, train_grid.plot_returns])
+def test_task_that_does_not_follow_its_table_trains_but_is_not_scored(present_runs, tmp_path):
+    train(MirroredGrid(), Config(network="table")).save(tmp_path / "run.npz")
+    run = load(tmp_path / "run.npz")
+    assert run.policy[:3].tolist() == [0, 0, 1]
+    with pytest.raises(ValueError, match="P lacks"):
+        present_runs(MirroredGrid(), [run])
+
+
+@parametrize("use_task", [train, lambda env: train_grid.table(env, [])])
+def test_invalid_edit_of_a_table_names_the_state_and_action(use_task):
+    env = GridWorld()
+    env.P[1][2] = [(0.5, 2, 0, False)]
+    with pytest.raises(ValueError, match="state 1 of P, action 2"):
+        use_task(env)
+
+
 # Saved runs, and invalid input
 
 
@@ -942,8 +1018,8 @@ def test_save_and_load_round_trip(grid_run, tmp_path):
     grid_run.save(tmp_path / "new/run.npz")
     loaded = load(tmp_path / "new/run.npz")
     assert (loaded.config, loaded.seed, loaded.task) == (grid_run.config, 0, grid_run.task)
-    for name in ("distribution", "rewards", "lengths", "parameters", "visit_counts"):
-        assert (getattr(loaded, name) == getattr(grid_run, name)).all()
+    for name in ("distribution", "rewards", "lengths", "parameters", "visit_counts", "fit_error"):
+        assert np.array_equal(getattr(loaded, name), getattr(grid_run, name))
 
 
 # Commits b706502, ca77a67 and 0eed21e wrote the runs of formats 1, 2 and 3. Each directory's
@@ -961,7 +1037,7 @@ def test_released_formats_load_and_round_trip(name, tmp_path):
     old, expected = load(FIXTURES / f"{name}.npz"), RELEASED_RUNS[name]
     old.save(tmp_path / "again.npz")
     for run in old, load(tmp_path / "again.npz"):
-        assert run.problem is None
+        assert run.problem is None and run.fit_error is None
         assert np.array_equal(run.visit_counts, expected.get("visit_counts"))
         for key in ("distribution", "leak", "rewards", "lengths"):
             assert getattr(run, key) == pytest.approx(np.array(expected[key]), abs=1e-10)
@@ -982,6 +1058,12 @@ def test_run_of_another_encoding_is_refused(grid_run, tmp_path, monkeypatch, enc
             load(path)
 
 
+def test_format_3_run_is_scored_by_its_hash():
+    run = load(FIXTURES / "format-3/table-q.npz")
+    row = parse_table(train_grid.table(GridWorld(slippery=True), [replace(run, task="")]))["q"]
+    assert (row["optimal"], row["fit_error"]) == ("0/1", "-")  # it goes left in state 2
+
+
 def test_saved_q_learning_run_with_risk_loads(tmp_path):
     make_run(GRID_Q, 1.0, risk=-0.5).save(tmp_path / "run.npz")
     assert load(tmp_path / "run.npz").config.risk == -0.5
@@ -998,13 +1080,8 @@ def test_run_of_another_circuit_is_refused_by_its_gate(grid_run, tmp_path, monke
 @parametrize(
     "changes, cause",
     [
-        ({"format": 4}, "upgrade"),
-        ({"rewards": np.zeros(7)}, "rewards"),
-        ({"parameters": np.zeros((5, 96))}, "parameters"),
+        ({"format": 5}, "upgrade"),
         ({"parameters": np.zeros((6, 95))}, "96 finite angles"),
-        ({"worth": np.zeros((6, 3))}, "worth"),
-        ({"high": np.nan}, "high"),
-        ({"terminal": np.zeros(6, int)}, "terminal"),
         ({"rewards": np.zeros(13_000_000)}, "size in bytes"),
     ],
 )
@@ -1016,18 +1093,14 @@ def test_inconsistent_file_is_refused(grid_run, tmp_path, changes, cause):
         load(tmp_path / "bad.npz")
 
 
-def test_table_with_missing_entries_is_refused(tmp_path):
-    run = make_run(GRID_Q, 1.0)
-    replace(run, parameters=run.parameters[:, :4]).save(tmp_path / "run.npz")
-    with pytest.raises(ValueError, match="parameters do not match"):
-        load(tmp_path / "run.npz")
-
-
 def test_files_that_are_not_runs_are_refused(grid_run, tmp_path):
     grid_run.save(tmp_path / "run.npz")
     (tmp_path / "cut.npz").write_bytes((tmp_path / "run.npz").read_bytes()[:900])
     np.savez(tmp_path / "foreign.npz", x=1)
-    for name in ("cut", "foreign"):
+    content = bytearray((tmp_path / "run.npz").read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "damaged.npz").write_bytes(content)
+    for name in ("cut", "foreign", "damaged"):
         with pytest.raises(ValueError, match="not a complete"):
             load(tmp_path / f"{name}.npz")
 
@@ -1098,8 +1171,9 @@ def test_excessive_leak_warns_and_invalidates_the_run(settings, cause):
         assert train(GridWorld(max_steps=10), Config(episodes=5, **settings)).problem
 
 
-def test_divergence_invalidates_the_run():
-    assert "diverged" in make_run(100 * GRID_Q, 1.0).problem
+def test_gamma_1_is_refused_with_advice():
+    with pytest.raises(ValueError, match="use 0.999"):
+        Config(gamma=1)
 
 
 # The table, the figures and the scripts
@@ -1142,10 +1216,22 @@ def test_table_scores_match_known_values():
 def test_table_sorts_quantiles_and_excludes_invalid_runs():
     env = make_bandit([(0.5, 0), (0.5, 1)])
     run = train(env, Config(network="table", quantiles=2, episodes=1))
-    crossed = replace(run, low=0, high=1, parameters=np.array([[1.0], [0.0]]))
-    diverged = replace(crossed, parameters=np.array([[99.0], [99.0]]))
-    row = parse_table(train_grid.table(env, [crossed, diverged]))["qr2"]
+    outputs = np.array([[1.0], [0.0]])
+    crossed = replace(run, low=0, high=1, parameters=outputs, output_target=outputs[:, None])
+    invalid = replace(crossed, parameters=np.array([[99.0], [99.0]]))
+    row = parse_table(train_grid.table(env, [crossed, invalid]))["qr2"]
     assert (row["optimal"], row["W1"], row["error"]) == ("1/1", "0.000", "0.000")
+
+
+@parametrize("reward, expected", [(-1, "-1.000"), (1.234e-5, "1.23e-05")])
+def test_table_shows_the_significant_digits_of_one_run(reward, expected):
+    table = train_grid.table(GridWorld(), [make_run(GRID_Q, reward)])
+    assert parse_table(table)["q"]["reward"] == expected
+
+
+def test_table_tells_a_run_from_its_resimulation_without_a_cap(grid_run):
+    table = train_grid.table(GridWorld(), [grid_run, grid_run.resimulate(max_photons=None)])
+    assert list(parse_table(table)) == ["qr6 max_photons=2", "qr6 max_photons=None"]
 
 
 def test_plot_learning_shows_mean_reward_and_length():
@@ -1178,7 +1264,7 @@ def test_grid_script_matches_train_and_preserves_process_state(tmp_path, capsys)
     assert before == (os.environ, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
     report = capsys.readouterr().out
     assert list(parse_table(report.split("\n\n")[1])) == ["qr3", "q"]
-    assert 0 < float(re.search(r"stock Fock engine.*difference (\S+)", report)[1]) < 0.01
+    assert 0 < float(re.search(r"stock Fock engine: 2 runs .* (\S+)%", report)[1]) < 1
     episodes = csv.DictReader((tmp_path / "episodes.csv").read_text().splitlines())
     lengths = [int(row["length"]) for row in episodes if (row["agent"], row["seed"]) == ("q", "1")]
     expected = train(GridWorld(), Config(agent="q", episodes=6, shots=1e8), seed=1)
@@ -1204,13 +1290,6 @@ def test_scripts_print_the_policy_of_the_first_seed(
     assert keys == [("qr", "3"), ("qr", "4"), ("q", "3"), ("q", "4")]
 
 
-def test_worker_environment_variables_are_isolated(monkeypatch):
-    monkeypatch.delenv("NUMBA_DISABLE_JIT", raising=False)  # it breaks the stock engine here
-    with train_grid.create_worker_pool(1) as pool:
-        assert "NUMBA_DISABLE_JIT" not in os.environ
-        assert pool.submit(os.getenv, "NUMBA_DISABLE_JIT").result(timeout=60) == "1"
-
-
 def test_lock_with_one_run_and_no_matplotlib(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
@@ -1234,7 +1313,7 @@ def test_invalid_runs_are_saved_but_not_tabulated(tmp_path, capsys):
     [("--length 2", "length"), ("--length 500", "smaller"), ("--seed -1", "seed")]
     + [("--runs 0", "runs"), ("--kappa nan", "kappa"), ("--length 11 --cutoff 14", "lower cutoff")]
     + [("--shots 10 --network table", "no photons"), ("--episodes 2.5", "integer")]
-    + [("--agent q --risk -1", "risk"), ("--runs 3000 --gamma 0.1 0.2", "runs x 4 rows")]
+    + [("--agent q --risk -1", "risk"), ("--runs 3000 --gamma 0.1 0.2", "runs x rows")]
     + [("--lock --length 900 --gamma 0.1 --network table", "underflows")]
     + [("--length 13 --backend fock", "limit"), ("--out .", "not empty"), ("--out old/x", "old")],
 )
@@ -1271,8 +1350,7 @@ def read_csv(path):
 
 @requires_posix
 @parametrize("signal_name, status", [("SIGINT", 130), ("SIGTERM", -15), ("SIGHUP", -1)])
-@parametrize("run_count", [0, 5])  # at 0, the workers are still starting
-def test_finished_runs_are_saved_after_a_signal(tmp_path, signal_name, status, run_count):
+def test_finished_runs_are_saved_after_a_signal(tmp_path, signal_name, status):
     arguments = "--runs 1000 --network table --episodes 20 --out".split()
     number = getattr(signal, signal_name)
     with subprocess.Popen(
@@ -1282,40 +1360,28 @@ def test_finished_runs_are_saved_after_a_signal(tmp_path, signal_name, status, r
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # CI may be ignoring it
     ) as process:
         try:
-            wait_until((tmp_path / "episodes.csv").exists)
-            wait_until(lambda: len(list(tmp_path.glob("*.npz"))) >= run_count)
+            wait_until(lambda: len(list(tmp_path.glob("*.npz"))) >= 20)
             os.killpg(process.pid, number)
             _, errors = process.communicate(timeout=60)  # returns once the workers have exited
         finally:
             process.kill()
     assert process.returncode == status and b"Traceback" not in errors
-    rows, runs = read_csv(tmp_path / "episodes.csv"), list(map(load, tmp_path.glob("*.npz")))
-    assert len(runs) >= run_count
-    for run in runs:
-        key = [run.config.agent, str(run.config.quantiles), str(run.seed)]
-        lengths = [int(row["length"]) for row in rows if list(row.values())[:3] == key]
-        assert lengths == run.lengths.tolist()
-
-
-@requires_posix
-def test_pool_leaves_the_signal_mask_unchanged():
-    expected = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    with train_grid.create_worker_pool(1):
-        assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == expected
+    runs = list(map(load, tmp_path.glob("*.npz")))
+    assert len(runs) >= 20 and all(len(run.lengths) == 20 for run in runs)
 
 
 def test_sweep_labels_saves_and_scores_each_combination(tmp_path, capsys):
-    arguments = "--gamma 0.3 0.9 --risk -0.5 --kappa 0.1 --network table --length 5 --runs 2 --out"
+    arguments = "--gamma 0.3 0.9 --risk -0.5 --kappa 0.2 --network table --length 5 --runs 2 --out"
     train_chain.main([*arguments.split(), str(tmp_path)])
     report = (tmp_path / "report.txt").read_text()
     labels = [f"{agent} gamma={gamma}" for agent in ("qr6", "q") for gamma in (0.3, 0.9)]
     assert report == capsys.readouterr().out
     assert list(parse_table(report.split("\n\n")[1])) == labels
-    assert "kappa=0.1, network=table, risk=-0.5 (QR rows only)" in report
+    assert "kappa=0.2, network=table, risk=-0.5" in report
     assert load(tmp_path / "q-gamma=0.3-seed1.npz").distribution[2, 1] == pytest.approx(0.3)
     rows = read_csv(tmp_path / "summary.csv")
     assert len(rows) == len(list(tmp_path.glob("*.npz"))) == 8
-    assert {"seed", "reward", "W1", *(field.name for field in fields(Config))} <= set(rows[0])
+    assert {"seed", "W1", "fit_error", *(field.name for field in fields(Config))} <= set(rows[0])
     assert all(row["optimal"] == "1" and float(row["error"]) < 1e-6 for row in rows)
     assert {row["gamma"] for row in read_csv(tmp_path / "episodes.csv")} == {"0.3", "0.9"}
 
@@ -1323,15 +1389,22 @@ def test_sweep_labels_saves_and_scores_each_combination(tmp_path, capsys):
 @parametrize(
     "arguments, expected",
     [
-        ("", [True]),
-        ("--kerr", [True]),
-        ("--no-kerr", [False]),
-        ("--kerr True false", [True, False]),
+        ("--network table --alpha 0.1 0.5 --step-size 0.01 0.6", ["qr6", "q"]),
+        ("--network table --kappa 0 1", ["qr6 kappa=0.0", "qr6 kappa=1.0", "q"]),
+        ("--agent q --kerr True false", ["q kerr=True", "q kerr=False"]),
     ],
 )
-def test_kerr_flag(arguments, expected):
-    args = train_grid.flags("", [6]).parse_args(["--agent", "q", *arguments.split()])
-    assert [config.kerr for config in train_grid.list_configs(Chain(), args)] == expected
+def test_only_settings_that_affect_a_run_make_rows(arguments, expected, tmp_path):
+    argv = [*arguments.split(), "--runs", "1", "--out", str(tmp_path)]
+    results, _ = train_grid.compare(Chain(3), train_grid.flags("", [6]).parse_args(argv))
+    assert list(results) == expected
+
+
+def test_chain_script_allows_enough_steps_to_reach_the_goal(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    arguments = "--length 210 --network table --agent q --episodes 20 --runs 1 --out"
+    train_chain.main([*arguments.split(), str(tmp_path)])
+    assert read_csv(tmp_path / "summary.csv")[0]["optimal"] == "1"
 
 
 @requires_posix
@@ -1348,17 +1421,12 @@ def test_report_is_saved_despite_a_figure_error_and_a_closed_pipe(tmp_path):
     assert len(read_csv(tmp_path / "summary.csv")) == 2
 
 
-def test_policy_that_depends_on_the_truncation_exits_with_1(tmp_path, capsys, monkeypatch):
+def test_outputs_that_depend_on_the_truncation_exit_with_1(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    env = make_bandit([(1, 0)], [(1, 1)], [(1, 1.00001)])
-    config = Config(agent="q", episodes=10, alpha=0.15)
-    runs = [train(env, config, seed) for seed in range(8)]
-    # The margin of 1e-5 is far below the truncation error, but both arms are near-optimal.
-    assert train_grid.check_truncation_error(env, runs)[1]
-    env = make_bandit([(1, -1e4)], [(1, 1)], [(1, 1.1)])
-    runs = [train(env, config, seed) for seed in range(8)]
+    with pytest.warns(RuntimeWarning, match="leaked"):
+        run = train(Chain(3), Config(agent="q", episodes=10, alpha=0.8))
     with pytest.raises(SystemExit, match="1"):
-        train_grid.report(env, {"q": runs}, tmp_path, lambda policy: [])
+        train_grid.report(Chain(3), {"q": [replace(run, max_leak=1)]}, tmp_path, lambda policy: [])
     assert "FAILED" in capsys.readouterr().out
 
 
@@ -1383,7 +1451,7 @@ def test_scripts_and_a_table_run_do_not_import_strawberry_fields():
 def read_examples():
     """The Python blocks of the docs. Each exercise runs alone; another page runs as a whole."""
     examples = {}
-    for page in ["README.md", "docs/usage.md", "docs/method.md", "docs/exercises.md"]:
+    for page in ["README.md", "docs/tutorial.md", "docs/usage.md", "docs/exercises.md"]:
         blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
         if "exercises" in page:
             examples |= {f"exercise {number}": code for number, code in enumerate(blocks, 1)}

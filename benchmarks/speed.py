@@ -15,7 +15,7 @@ import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import PIPE
 
 import numpy as np
 
@@ -26,29 +26,57 @@ COMMANDS = [  # the command, and the number of timings, of which the median is r
     ("train_grid.py", 3),
     ("train_chain.py", 3),
     ("train_chain.py --backend fock --length 4 --quantiles 2 --runs 1", 1),
-    ("train_grid.py --help", 7),
-    ("train_grid.py --episodes 0", 7),
+    ("train_grid.py --help", 3),
 ]
 TRAINING = [  # the environment, the settings and the number of seeds
-    ("GridWorld()", "", 5),
-    ("GridWorld()", "gamma=0.999", 5),
-    ("GridWorld()", "shots=1e4", 5),
-    ("GridWorld()", "shots=1e6", 5),
-    ("GridWorld()", "episodes=1000", 1),
-    ("GridWorld()", "quantiles=20", 1),
-    ("GridWorld()", "quantiles=60", 1),
-    ("GridWorld()", "quantiles=200", 1),
-    ("GridWorld('4x4')", "", 1),
+    ("GridWorld()", "", 40),
+    ("GridWorld(slippery=True)", "episodes=300", 6),
+    ("GridWorld('SFH/FFF/HFG', slippery=True)", "episodes=300", 1),
+    ("GridWorld('4x4')", "", 2),
     ("GridWorld('4x4', slippery=True)", "episodes=300", 1),
+    ("GridWorld()", "shots=1e4", 6),
+    ("GridWorld()", "shots=1e6", 6),
+    ("GridWorld()", "replay=1", 6),
+    ("GridWorld()", "episodes=1000", 5),
+    ("GridWorld()", "quantiles=200", 1),
+    ("gymnasium.make('Taxi-v4')", "network='table', episodes=200", 1),
+    ("GridWorld(draw_map(20), slippery=True)", "network='table'", 1),
 ]
+FOCK_TRAINING = [("GridWorld()", "agent='q', backend='fock'", 1)]
+FIRST_SEED = 9000
+DRAW_MAP = """
+import numpy as np
+def draw_map(size):  # a tenth of the cells are holes
+    cells = np.random.default_rng(9000).choice(["F", "H"], (size, size), p=[0.9, 0.1])
+    cells[0, 0], cells[-1, -1] = "S", "G"
+    return ["".join(row) for row in cells]
+"""
 TRAINING_SCRIPT = """
-import time, circuit, scipy.optimize
+import time, gymnasium, scipy.optimize
+from circuit import Circuit
 from envs import GridWorld
 from qrql import Config, train
-env, start = {0}, time.perf_counter()
-for seed in range({2}):
-    train(env, Config({1}), seed)
-print((time.perf_counter() - start) / {2})
+simulate, batch_sizes = Circuit.probabilities, []
+def record_batch(self, angles):
+    batch_sizes.append(len(angles))
+    return simulate(self, angles)
+Circuit.probabilities = record_batch
+env, seeds, start = {0}, range({3}, {3} + {2}), time.process_time()
+runs = [train(env, Config({1}), seed) for seed in seeds]
+seconds, count = (time.process_time() - start) / len(runs), sum(batch_sizes) // len(runs)
+fit_error = max(getattr(run, "fit_error", float("nan")) for run in runs)
+print(f"{{seconds:.3f}} s, {{count}} evaluations, fit_error {{fit_error:.0e}}", end="")
+"""
+REPORT_SCRIPT = """
+import pathlib, tempfile, time, train_grid
+from envs import GridWorld
+from qrql import Config, train
+env = GridWorld(draw_map(31), slippery=True)
+runs = [train(env, Config(network="table", gamma=0.999, episodes=2), seed) for seed in range(5)]
+with tempfile.TemporaryDirectory() as directory:
+    start = time.perf_counter()
+    train_grid.report(env, {"qr6": runs}, pathlib.Path(directory), lambda policy: [])
+    print(f"{time.perf_counter() - start:.1f} s", end="")
 """
 
 
@@ -88,13 +116,14 @@ def benchmark_kernel(piquasso: str | None) -> None:
 
 
 def measure_process(arguments: list[str], checkout: Path) -> tuple[float, str, str]:
-    """The wall time, the standard output, and the peak memory and exit status as text."""
+    """The wall time, the last line of output, and the peak memory. A child's errors are shown."""
     start = time.perf_counter()
-    with subprocess.Popen(arguments, cwd=checkout, stdout=PIPE, stderr=DEVNULL) as process:
+    with subprocess.Popen(arguments, cwd=checkout, stdout=PIPE) as process:
         output = process.stdout.read().decode() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
-    summary = f"{usage.ru_maxrss / 1e3:.0f} MB, exit {os.waitstatus_to_exitcode(status)}"
-    return time.perf_counter() - start, output, summary
+    if exit_status := os.waitstatus_to_exitcode(status):
+        sys.exit(f"a child process in {checkout} exited with {exit_status}:\n{output}")
+    return time.perf_counter() - start, output.split("\n")[-1], f"{usage.ru_maxrss / 1e3:.0f} MB"
 
 
 def benchmark_commands(checkouts: dict[Path, str]) -> None:
@@ -102,23 +131,25 @@ def benchmark_commands(checkouts: dict[Path, str]) -> None:
         results = []
         for _ in range(repeat):
             with tempfile.TemporaryDirectory() as output_directory:
-                arguments = [python, *command.split(), "--out", output_directory]
+                arguments = [python, *command.split(), "--seed", str(FIRST_SEED)]
+                arguments += ["--out", output_directory]
                 results.append(measure_process(arguments, checkout))
         seconds, _, summary = sorted(results)[repeat // 2]
         print(f"{command} in {checkout.name}: {seconds:.2f} s, {summary}", flush=True)
 
 
-def benchmark_training(checkouts: dict[Path, str]) -> None:
-    for case, (checkout, python) in itertools.product(TRAINING, checkouts.items()):
-        arguments = [python, "-c", TRAINING_SCRIPT.format(*case)]
-        _, output, summary = measure_process(arguments, checkout)
-        name = f"{case[0]} {case[1]} in {checkout.name}"
-        print(f"{name}: {float(output):.2f} s, {summary}", flush=True)
+def benchmark_training(checkouts: dict[Path, str], cases: list[tuple]) -> None:
+    for case, (checkout, python) in itertools.product(cases, checkouts.items()):
+        script = DRAW_MAP + TRAINING_SCRIPT.format(*case, FIRST_SEED)
+        _, output, memory = measure_process([python, "-c", script], checkout)
+        print(f"{case[0]} {case[1]} in {checkout.name}: {output}, {memory}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=["commands", "training", "kernel"])
+    parser.add_argument(
+        "parts", nargs="*", choices=["commands", "training", "fock", "report", "kernel"]
+    )
     parser.add_argument("--piquasso", help="the python of a venv that has piquasso and jax")
     parser.add_argument("--baseline", type=Path, help="another checkout, with its own .venv")
     args = parser.parse_args()
@@ -128,7 +159,12 @@ def main() -> None:
     if not args.parts or "commands" in args.parts:
         benchmark_commands(checkouts)
     if not args.parts or "training" in args.parts:
-        benchmark_training(checkouts)
+        benchmark_training(checkouts, TRAINING)
+    if not args.parts or "fock" in args.parts:
+        benchmark_training(checkouts, FOCK_TRAINING)
+    if not args.parts or "report" in args.parts:
+        _, output, memory = measure_process([sys.executable, "-c", DRAW_MAP + REPORT_SCRIPT], ROOT)
+        print(f"report of a slippery 31x31 map at gamma 0.999: {output}, {memory}", flush=True)
     if not args.parts or "kernel" in args.parts:
         benchmark_kernel(args.piquasso)
 

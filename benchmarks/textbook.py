@@ -5,6 +5,7 @@ Run `python benchmarks/textbook.py [FIRST_SEED]`, with qrql installed.
 
 import sys
 from collections.abc import Sequence
+from itertools import batched, product
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy import stats
 import envs
 from envs import GridWorld, Task
 from qrql import Config, Run, midpoints, train
-from train_grid import create_worker_pool, get_model
+from train_grid import get_model, map_in_workers
 
 END = -1  # the terminal state, in the rows of make_task
 
@@ -84,15 +85,17 @@ def score_runs(env: Task, runs: list[Run]) -> tuple[float, float]:
 def main() -> None:
     first_seed = int(sys.argv[1]) if sys.argv[1:] else 0
     seeds = range(first_seed, first_seed + 10)
-    with create_worker_pool(2) as pool:
-        for name, (env, settings) in TASKS.items():
-            for network in ("circuit", "table"):
-                config = Config(network=network, **settings)
-                runs = list(pool.map(train, [env] * 10, [config] * 10, seeds))
-                error, value = score_runs(env, runs)
-                invalid_count = sum(bool(run.problem) for run in runs)
-                scores = f"error {error:.1e}  value {value:.2%}  invalid {invalid_count}"
-                print(f"{name:16}{network:9}{scores}", flush=True)
+    cases = list(product(TASKS, ["circuit", "table"]))
+    jobs = [
+        (TASKS[name][0], Config(network=network, **TASKS[name][1]), seed)
+        for (name, network), seed in product(cases, seeds)
+    ]
+    with map_in_workers(train, jobs, 2) as all_runs:
+        for (name, network), runs in zip(cases, batched(all_runs, len(seeds), strict=True)):
+            error, value = score_runs(TASKS[name][0], list(runs))
+            invalid_count = sum(bool(run.problem) for run in runs)
+            scores = f"error {error:.1e}  value {value:.2%}  invalid {invalid_count}"
+            print(f"{name:16}{network:9}{scores}", flush=True)
 
 
 if __name__ == "__main__":
