@@ -1460,9 +1460,11 @@ def read_examples():
     return examples
 
 
+@pytest.mark.filterwarnings("ignore:invalid run")  # two exercises break the circuit on purpose
 @parametrize("name", read_examples())
 def test_doc_examples_print_their_expected_output(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     for module, attribute in (
         (circuit, "layer"),
         (circuit, "encode_state"),

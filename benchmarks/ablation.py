@@ -22,12 +22,15 @@ from train_grid import map_in_workers
 TIME_LIMIT = make_deterministic_task(  # the last state is reached only at the time limit
     [[(1, -1), (END, -5)], [(2, -1)] * 2, [(END, 0)] * 2], max_steps=2
 )
-COSTS = make_deterministic_task([[(1, -1), (END, -1.5)], [(END, -10)] * 2])
+COSTS = make_deterministic_task([[(1, -1)] + [(END, -5)] * 7, [(END, -10)] * 8])
 LONG_PATH = make_deterministic_task(  # 1e-12 at once, or 1 after 200 steps
     [[(s + 1, 0), (END, 1e-12) if s == 0 else (s + 1, 0)] for s in range(199)] + [[(END, 1)] * 2],
     max_steps=200,
 )
 PENALTY = make_task([[[(1, END, 0.1)], [(0.5, END, 0), (0.5, END, 1)], [(1, END, -10)]]])
+ANNUITY = make_task(  # a slightly random reward, before a value that keeps growing
+    [[[(0.5, 1, 0), (0.5, 1, 0.01)], [(1, END, 0)]], [[(1, 1, 1)]] * 2], max_steps=2
+)
 RETRY = make_task([[[(0.3, END, -1), (0.7, 0, -1)], [(1, END, -4)]]])
 CASES: dict[str, tuple] = TASKS | {
     "grid": (GridWorld(), {}),
@@ -35,11 +38,12 @@ CASES: dict[str, tuple] = TASKS | {
     "slippery grid": (GridWorld(slippery=True), {}),
     "1e4 shots": (GridWorld(max_steps=10), {"shots": 10**4}),
     "time limit": (TIME_LIMIT, {}),
-    "two episodes of costs": (COSTS, {"episodes": 2, "epsilon_decay": 0}),
-    "long path": (LONG_PATH, {"agent": "q", "episodes": 3, "epsilon_decay": 0, "epsilon": 0}),
+    "untried costs": (COSTS, {"episodes": 12, "epsilon_decay": 0}),
+    "long path": (LONG_PATH, {"agent": "q", "episodes": 2, "epsilon_decay": 0, "epsilon": 0}),
     "coin and penalty": (PENALTY, {"epsilon": 1}),
+    "online annuity": (ANNUITY, {"replay": 1, "episodes": 100}),
     "retry": (RETRY, {"agent": "q", "replay": 10}),
-    "equal rewards": (make_deterministic_task([[(1, 1e6)], [(END, 1e7)]]), {"gamma": 0.9}),
+    "equal rewards": (make_deterministic_task([[(END, 1), (END, 1)]]), {"episodes": 10}),
     "chain without optimism": (Chain(), {"initial_value": 0}),
     "long noisy arms": (TASKS["noisy arms"][0], {"episodes": 600, "epsilon": 1}),
     "kappa 0": (GridWorld(slippery=True), {"kappa": 0}),
@@ -56,10 +60,10 @@ ABLATIONS = [  # rule, task, network, source text, replacement
         "np.full(len(targets), np.ptp(targets))",
     ),
     ("error floor", "kappa 0", "table", "MIN_TD_ERROR = 0.001", "MIN_TD_ERROR = 1e-12"),
-    ("error cap", "online gamble", "table", "MIN_TD_ERROR, 1)", "MIN_TD_ERROR, None)"),
-    ("visited a*", "two episodes of costs", "table", "== 0] = -np.inf  # a*", "== 0] = 0  # a*"),
+    ("error cap", "online annuity", "table", "MIN_TD_ERROR, 1)", "MIN_TD_ERROR, None)"),
+    ("visited a*", "untried costs", "table", "== 0] = -np.inf  # a*", "== 0] = 0  # a*"),
     ("unvisited state", "time limit", "table", "== 0] = 0  # and", "== 0] = -5  # and"),
-    ("width floor", "equal rewards", "circuit", "1e-9 * abs(low), ", ""),
+    ("width floor", "equal rewards", "table", "1e-9 * abs(low), ", ""),
     ("epsilon decay", "chain without optimism", "table", "config.epsilon_decay]", "0]"),
     ("optimism", "toll road", "table", "define_field(2.0,", "define_field(0.0,"),
     ("propagation", "toll road", "table", "out=self.bonus", "out=self.bonus.copy()"),
