@@ -1,8 +1,8 @@
 """The photonic network: gate angles in, photon counts out.
 
 A mode is one beam of light. A detector on each mode counts its photons, and the counts
-together are a pattern, such as (0, 2, 0, 1). The state is one complex amplitude for each
-pattern, whose squared magnitude is its probability. The simulation keeps only the counts
+together are a pattern, such as (0, 2, 0, 1). The quantum state is one complex amplitude for
+each pattern, whose squared magnitude is its probability. The simulation keeps only the counts
 below a cutoff. The probability that this truncation loses is called the leak.
 """
 
@@ -48,7 +48,8 @@ def encode_state(modes: Sequence, state: int, alpha: float) -> None:
 def layer(modes: Sequence, angle: Iterator[float]) -> None:
     """Figure 5, right. Like a classical layer, it has weights, a bias and a nonlinearity.
 
-    Each gate takes the next trainable parameter, which we call an angle.
+    The weights multiply the vector of the modes' amplitudes by a matrix, and the bias adds a
+    constant. Each gate takes the next trainable parameter, which we call an angle.
     """
     interferometer(modes, angle)  # the weights: interferometer, squeezers, interferometer
     for mode in modes:
@@ -64,7 +65,7 @@ def interferometer(modes: Sequence, angle: Iterator[float]) -> None:
     """Mix all modes, in a rectangular mesh of beamsplitters (partial mirrors)."""
     for column in range(len(modes)):
         for top in range(column % 2, len(modes) - 1, 2):
-            ops.Rgate(next(angle)) | modes[top]  # a rotation shifts the phase
+            ops.Rgate(next(angle)) | modes[top]  # a rotation delays the wave: its phase
             ops.BSgate(next(angle)) | (modes[top], modes[top + 1])
     for mode in modes:
         ops.Rgate(next(angle)) | mode

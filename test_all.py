@@ -1264,7 +1264,7 @@ def test_grid_script_matches_train_and_preserves_process_state(tmp_path, capsys)
     assert before == (os.environ, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
     report = capsys.readouterr().out
     assert list(parse_table(report.split("\n\n")[1])) == ["qr3", "q"]
-    assert 0 < float(re.search(r"stock Fock engine: 2 runs .* (\S+)%", report)[1]) < 1
+    assert 0 < float(re.search(r"stock Fock engine: .* 2 runs .* (\S+)%", report)[1]) < 1
     episodes = csv.DictReader((tmp_path / "episodes.csv").read_text().splitlines())
     lengths = [int(row["length"]) for row in episodes if (row["agent"], row["seed"]) == ("q", "1")]
     expected = train(GridWorld(), Config(agent="q", episodes=6, shots=1e8), seed=1)
