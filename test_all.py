@@ -1022,12 +1022,12 @@ def test_save_and_load_round_trip(grid_run, tmp_path):
         assert np.array_equal(getattr(loaded, name), getattr(grid_run, name))
 
 
-# Commits b706502, ca77a67 and 0eed21e wrote the runs of formats 1, 2 and 3. Each directory's
-# expected.json holds what that commit computed from them.
+# Commits b706502, ca77a67 and 0eed21e wrote the runs of formats 1, 2 and 3, and 0.4.0 those of
+# format 4. Each directory's expected.json holds what that code computed from them.
 FIXTURES = ROOT / "fixtures"
 RELEASED_RUNS = {
     f"{path.parent.name}/{name}": expected
-    for path in [FIXTURES / f"format-{version}/expected.json" for version in (1, 2, 3)]
+    for path in [FIXTURES / f"format-{version}/expected.json" for version in (1, 2, 3, 4)]
     for name, expected in json.loads(path.read_text()).items()
 }
 
@@ -1037,7 +1037,7 @@ def test_released_formats_load_and_round_trip(name, tmp_path):
     old, expected = load(FIXTURES / f"{name}.npz"), RELEASED_RUNS[name]
     old.save(tmp_path / "again.npz")
     for run in old, load(tmp_path / "again.npz"):
-        assert run.problem is None and run.fit_error is None
+        assert run.problem is None and (run.fit_error is None) == ("fit_error" not in expected)
         assert np.array_equal(run.visit_counts, expected.get("visit_counts"))
         for key in ("distribution", "leak", "rewards", "lengths"):
             assert getattr(run, key) == pytest.approx(np.array(expected[key]), abs=1e-10)
