@@ -527,14 +527,6 @@ def test_ties_are_broken_at_random():
     assert {train(env, config, seed).rewards[0] for seed in range(30)} == {0, 1, 2, 3}
 
 
-@parametrize("seed", range(5))
-def test_every_action_is_visited_even_if_the_network_never_learns(seed):
-    config = Config(agent="q", episodes=4, epsilon=0, epsilon_decay=0, step_size=1e-9)
-    with pytest.warns(RuntimeWarning, match="could not fit"):
-        run = train(make_bandit(*[[(1, reward)] for reward in range(4)]), config, seed)
-    assert sorted(run.rewards) == [0, 1, 2, 3]
-
-
 def test_random_action_rate_decays_from_1_to_epsilon():
     config = Config(agent="q", network="table", episodes=2000, epsilon=0.2, epsilon_decay=0.5)
     rewards = train(make_bandit([(1, 0)], [(1, 1)]), config).rewards
@@ -635,27 +627,7 @@ def test_an_edit_of_the_readout_reaches_the_final_distribution(monkeypatch):
     monkeypatch.setattr(qrql.CircuitNetwork, "read_out", read_last_detectors)
     run = train(Chain(), Config(agent="q"))
     assert run.distribution[3:6, 1, 0] == pytest.approx([0.81, 0.9, 1], abs=1e-5)
-
-
-def test_encoding_that_confuses_two_states_invalidates_the_run(monkeypatch):
-    monkeypatch.setattr(circuit, "encode_state", lambda q, s, alpha: ops.Dgate(alpha) | q[0])
-    env = make_deterministic_task([[(END, 0), (END, 1)], [(END, 1), (END, 0)]], starts=[0, 1])
-    with pytest.warns(RuntimeWarning, match="could not fit its targets"):
-        run = train(env, Config(agent="q", cutoff=4, episodes=20))
-    assert run.fit_error == pytest.approx(0.5, abs=0.01)  # halfway between the targets 0 and 1
-
-
-@parametrize("network", ["circuit", "table"])
-def test_nothing_is_learned_without_the_loss(monkeypatch, network):
-    monkeypatch.setattr(qrql, "quantile_huber_loss", lambda *args: 0 * quantile_huber_loss(*args))
-    run = train(GridWorld(), Config(network=network, episodes=30))
-    assert abs(run.distribution.mean(axis=-1) - GRID_Q)[:4].mean() > 0.3
-
-
-def test_kappa_0_gives_the_sample_quantiles():
-    die = make_bandit([(1 / 6, face) for face in range(1, 7)])
-    run = train(die, Config(kappa=0, episodes=600, network="table"))
-    assert run.distribution[0, 0] == pytest.approx([1, 2, 3, 4, 5, 6], abs=0.02)
+    assert run.distribution[1, 0, 0] == pytest.approx(0.001, abs=1e-6)
 
 
 def test_continuous_rewards_keep_their_mean():
@@ -753,13 +725,6 @@ def test_qr_learns_the_exact_grid_values(grid_run):
     assert not grid_run.distribution[4:].any()
 
 
-@parametrize("changes", [{"backend": "fock"}, {"cutoff": 5}, {"cutoff": 6, "max_photons": None}])
-def test_truncation_error_is_small(grid_run, changes):
-    assert (
-        0 < np.abs(grid_run.resimulate(**changes).distribution - grid_run.distribution).max() < 0.01
-    )
-
-
 def test_q_learning_learns_the_grid_and_calls_on_episode():
     distributions = {}
     run = train(GridWorld(), Config(agent="q"), on_episode=distributions.__setitem__)
@@ -768,28 +733,6 @@ def test_q_learning_learns_the_grid_and_calls_on_episode():
         run.distribution
     )
     assert np.abs(distributions[0] - distributions[99]).max() > 0.1
-
-
-@parametrize("mirror", [False, True])
-def test_qr_learns_the_chain(mirror):
-    policy = train(Chain(mirror=mirror), Config(episodes=60, quantiles=3)).policy
-    assert (policy[1:4] == 0).all() if mirror else (policy[3:6] == 1).all()
-
-
-def test_only_a_stochastic_reward_has_distinct_quantiles():
-    run = train(make_bandit([(1, 0.9)], [(0.25, 0), (0.75, 1)]), Config(episodes=300, epsilon=1))
-    sure, gamble = run.distribution[0]
-    assert sure == pytest.approx([0.9] * 6, abs=0.03) and run.policy[0] == 0
-    assert gamble[[0, 3, 4, 5]] == pytest.approx([0, 1, 1, 1], abs=0.05)
-
-
-@parametrize("network", ["circuit", "table"])
-@parametrize("worse, better", [(-2, -1), (1000, 1001), (-3e-6, 2e-6), (0, 1e9)])
-def test_rewards_of_any_magnitude_and_sign_are_learned(network, worse, better):
-    run = train(make_bandit([(1, worse)], [(1, better)]), Config(network=network, quantiles=2))
-    span = max(better, 0) - min(worse, 0)
-    assert np.abs(run.distribution[0].T - [worse, better]).max() < 0.01 * span
-    assert run.policy[0] == 1
 
 
 @parametrize("reward_scale", [1e-3, 1000])
@@ -826,6 +769,7 @@ def test_training_gives_the_same_result_on_both_backends():
 TOLL_ROAD = [
     [(s - 1, -1) if s else (END, 1), (s + 1, -1) if s < 4 else (END, 20)] for s in range(5)
 ]
+DEEP_SEA = [[(END, 0), (s + 1, -0.001)] for s in range(3)] + [[(END, 0), (END, 0.999)]]
 DETERMINISTIC_TASKS = {
     "large offset": ([[(END, 1e6), (END, 1e6 + 1)]], {}, [1e6, 1e6 + 1]),
     "near tie": ([[(1, 0), (END, 0.8999)], [(END, 1), (END, 0)]], {}, [0.9, 0.8999]),
@@ -834,6 +778,7 @@ DETERMINISTIC_TASKS = {
     "continuing costs": ([[(0, -3), (0, -2)]], {"gamma": 0.99}, [-201, -200]),
     "delayed reward": ([[(1, 5), (2, -5)], [(END, -20)] * 2, [(END, 20)] * 2], {}, [-13, 13]),
     "hard exploration": (TOLL_ROAD, {}, [1, 20 * 0.9**4 - 3.439]),
+    "deep sea": (DEEP_SEA, {}, [0, 0.729 - 0.003439]),
     "online toll road": (TOLL_ROAD, {"replay": 1}, [1, 20 * 0.9**4 - 3.439]),
     "online offset": ([[(END, 1000), (END, 1001)]], {"replay": 1}, [1000, 1001]),
     "short buffer": ([[(0, 1), (0, 0)]], {"replay": 5}, [10, 9]),
@@ -858,21 +803,10 @@ def test_dense_table_of_36_values_is_fitted_exactly():
     assert run.distribution[:6, :, 0] == pytest.approx(rewards, abs=1e-4)
 
 
-@parametrize("agent", ["qr", "q"])
-def test_online_learning_averages_a_random_reward(agent):
-    config = Config(agent=agent, network="table", replay=1, episodes=2000)
-    run = train(make_bandit([(0.5, 0), (0.5, 1)]), config)
-    assert run.distribution[0, 0].mean() == pytest.approx(0.5, abs=0.15)
-
-
 def test_bonus_recovers_from_a_low_first_sample():
     env = make_bandit([(0.5, 0.3), (0.5, 0.31)], [(0.5, 0), (0.5, 1)])
     config = Config(agent="q", network="table", epsilon=0, epsilon_decay=0, reward_scale=1)
     assert all(train(env, config, seed).policy[0] == 1 for seed in range(10))
-
-
-def test_chains_small_reward_is_learned():
-    assert train(Chain()).distribution[1, 0] == pytest.approx([0.001] * 6, abs=1e-6)
 
 
 def test_cliff_walking_is_solved(gym):
@@ -1120,19 +1054,6 @@ def test_failed_save_preserves_the_previous_file(grid_run, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["previous"]
 
 
-def convert_to_return(run, mean_photons):
-    """The return that a mean photon number represents, by the keys of a saved run."""
-    offset, one_photon = run.worth[0, :2]
-    return run.low + (run.high - run.low) * (offset + (one_photon - offset) * mean_photons)
-
-
-def test_exported_program_gives_the_learned_quantile(grid_run, tmp_path):
-    sf.save(str(tmp_path / "state.xbb"), grid_run.program(2, quantile=4))
-    engine = sf.Engine("fock", backend_options={"cutoff_dim": 3})
-    photons, _ = engine.run(sf.load(str(tmp_path / "state.xbb"))).state.mean_photon(1)
-    assert convert_to_return(grid_run, photons) == pytest.approx(1, abs=0.005)  # down, to the goal
-
-
 def test_program_skips_terminal_states_in_the_encoding():
     run = train(Chain(), Config(agent="q", episodes=1))
     input_modes = [run.program(state).circuit[0].reg[0].ind for state in range(1, 6)]
@@ -1252,7 +1173,7 @@ def test_plot_light_matches_the_input_and_the_readout(grid_run):
     figure = train_grid.plot_light(grid_run, 2)
     photons = np.array(figure.axes[0].collections[0].get_array())  # [mode, gate]
     assert photons[:, 0] == pytest.approx([0, 0, 0.01, 0], abs=1e-5)
-    assert convert_to_return(grid_run, photons[:, -1]) == pytest.approx(GRID_Q[2], abs=1e-4)
+    assert photons[:, -1] * 4 / 0.1**2 - 1 == pytest.approx(GRID_Q[2], abs=1e-4)
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 

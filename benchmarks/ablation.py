@@ -31,6 +31,18 @@ PENALTY = make_task([[[(1, END, 0.1)], [(0.5, END, 0), (0.5, END, 1)], [(1, END,
 ANNUITY = make_task(  # a slightly random reward, before a value that keeps growing
     [[[(0.5, 1, 0), (0.5, 1, 0.01)], [(1, END, 0)]], [[(1, 1, 1)]] * 2], max_steps=2
 )
+CELLS = [(row, column) for row in range(4) for column in range(row + 1)]
+DEEP_SEA = make_deterministic_task(  # after bsuite: each move right costs, and only four pay 1
+    [
+        [(END, 0), (END, (column == 3) - 0.001)]
+        if row == 3
+        else [
+            (CELLS.index((row + 1, max(column - 1, 0))), 0),
+            (CELLS.index((row + 1, column + 1)), -0.001),
+        ]
+        for row, column in CELLS
+    ]
+)
 RETRY = make_task([[[(0.3, END, -1), (0.7, 0, -1)], [(1, END, -4)]]])
 CASES: dict[str, tuple] = TASKS | {
     "grid": (GridWorld(), {}),
@@ -42,6 +54,7 @@ CASES: dict[str, tuple] = TASKS | {
     "long path": (LONG_PATH, {"agent": "q", "episodes": 2, "epsilon_decay": 0, "epsilon": 0}),
     "coin and penalty": (PENALTY, {"epsilon": 1}),
     "online annuity": (ANNUITY, {"replay": 1, "episodes": 100}),
+    "deep sea": (DEEP_SEA, {}),
     "retry": (RETRY, {"agent": "q", "replay": 10}),
     "equal rewards": (make_deterministic_task([[(END, 1), (END, 1)]]), {"episodes": 10}),
     "chain without optimism": (Chain(), {"initial_value": 0}),
@@ -66,6 +79,7 @@ ABLATIONS = [  # rule, task, network, source text, replacement
     ("width floor", "equal rewards", "table", "1e-9 * abs(low), ", ""),
     ("epsilon decay", "chain without optimism", "table", "config.epsilon_decay]", "0]"),
     ("optimism", "toll road", "table", "define_field(2.0,", "define_field(0.0,"),
+    ("widest range", "deep sea", "table", "min(self.low, agent.low)", "min(0, agent.low)"),
     ("propagation", "toll road", "table", "out=self.bonus", "out=self.bonus.copy()"),
     ("count bonus", "slippery grid", "table", "FRACTION = 0.5", "FRACTION = 0"),
     ("bonus ends", "slippery grid", "table", "FRACTION = 0.5", "FRACTION = 1"),
