@@ -78,7 +78,7 @@ ABLATIONS = [  # rule, task, network, source text, replacement
     ("unvisited state", "time limit", "table", "== 0] = 0  # and", "== 0] = -5  # and"),
     ("width floor", "equal rewards", "table", "1e-9 * abs(low), ", ""),
     ("epsilon decay", "chain without optimism", "table", "config.epsilon_decay]", "0]"),
-    ("optimism", "toll road", "table", "define_field(2.0,", "define_field(0.0,"),
+    ("optimism", "toll road", "table", "    2.0,\n", "    0.0,\n"),
     ("widest range", "deep sea", "table", "min(self.low, agent.low)", "min(0, agent.low)"),
     ("propagation", "toll road", "table", "out=self.bonus", "out=self.bonus.copy()"),
     ("count bonus", "slippery grid", "table", "FRACTION = 0.5", "FRACTION = 0"),
