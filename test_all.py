@@ -646,11 +646,13 @@ def test_one_actions_penalty_does_not_blur_anothers_quantiles(network, penalty):
     assert run.distribution[0, 1, [0, -1]] == pytest.approx([0, 1], abs=0.03) and run.policy[0] == 0
 
 
-@parametrize("replay", [1, 10, 100])
-def test_limited_buffer_of_any_capacity_averages_outcomes(replay):
-    env = make_task([[[(0.3, END, -1), (0.7, 0, -1)], [(1, END, -4)]]])  # -2.7, or -4
-    config = Config(agent="q", network="table", replay=replay)
-    assert sum(train(env, config, seed).policy[0] == 0 for seed in range(12)) >= 10
+@parametrize(
+    "replay, gamma, min_optimal_count", [(1, 0.9, 10), (10, 0.9, 10), (100, 0.9, 10), (1, 0.999, 8)]
+)
+def test_limited_buffer_of_any_capacity_averages_outcomes(replay, gamma, min_optimal_count):
+    env = make_task([[[(0.3, END, -1), (0.7, 0, -1)], [(1, END, -4)]]])  # -2.7 to -3.3, or -4
+    config = Config(agent="q", network="table", replay=replay, gamma=gamma)
+    assert sum(train(env, config, seed).policy[0] == 0 for seed in range(12)) >= min_optimal_count
 
 
 @parametrize("network", ["circuit", "table"])
@@ -741,8 +743,63 @@ def test_reward_scale_does_not_limit_the_accuracy(reward_scale):
     assert run.distribution[0, 2, 0] == pytest.approx(0.81, abs=1e-5)
 
 
-def test_grid_is_learned_from_shots():
-    assert train(GridWorld(), Config(shots=1e6)).policy[:3].tolist() == GRID_POLICY
+def test_grid_is_learned_from_1000_shots():
+    runs = [train(GridWorld(), Config(shots=1e3), seed) for seed in range(3)]
+    errors = [abs(run.distribution - GRID_Q[:, :, None])[:4].mean() for run in runs]
+    assert max(errors) < 0.06  # less than the gap between the best two actions
+    assert sum(run.policy[:3].tolist() == GRID_POLICY for run in runs) >= 2
+
+
+@parametrize("length, settings", [(20, {}), (60, {}), (20, {"epsilon": 0, "gamma": 0.99})])
+def test_agent_leaves_a_costly_loop_before_the_time_limit(length, settings):
+    rows = [[(max(s - 1, 0), -1), (s + 1 if s + 1 < length else END, -1)] for s in range(length)]
+    env = make_deterministic_task(rows, max_steps=5 * length)
+    run = train(env, Config(agent="q", network="table", episodes=40, **settings))
+    assert run.lengths[10:].max() < env.max_steps and run.lengths[-10:].mean() < 1.2 * length
+
+
+def test_greedy_agent_ends_every_episode_of_cliff_walking(gym, monkeypatch):
+    monkeypatch.setattr(envs, "MAX_EPISODE_STEPS", 2000)
+    config = Config(agent="q", network="table", epsilon=0, epsilon_decay=0, episodes=20)
+    for seed in range(4):
+        assert train(gym.make("CliffWalking-v1"), config, seed).lengths[-5:].tolist() == [13] * 5
+
+
+def test_long_lock_is_opened_soon_after_each_wrong_action_is_tried():
+    run = train(Lock(30), Config(agent="q", network="table", epsilon=0, epsilon_decay=0))
+    assert run.rewards[40:].all()  # trying the wrong actions takes 30 episodes
+
+
+@parametrize("delay, noise", [(3, 0), (12, 0), (12, 0.002)])
+def test_steps_without_noise_do_not_shrink_a_distribution(delay, noise):
+    rows = [[[(1, END, 0.1)], [(1, 1, 0)]]]
+    rows += [[[(0.5, s + 1, noise), (0.5, s + 1, -noise)]] * 2 for s in range(1, delay)]
+    env = make_task([*rows, [[(0.5, END, 0), (0.5, END, 1)]] * 2])
+    run = train(env, Config(network="table", risk=-2 / 3, gamma=0.99, episodes=200, epsilon=1))
+    assert run.distribution[0, 1, [0, -1]] == pytest.approx([0, 0.99**delay], abs=0.04)
+    assert run.policy[0] == 0
+
+
+def test_loop_with_a_skewed_reward_learns_its_mean_and_not_its_median():
+    rewards = itertools.cycle([2, 0, 0, 2, 0, 0, 2, 0, 0, 0])
+    env = make_env_without_table(step=lambda action: (0, next(rewards), False, True, {}))
+    env.action_space = SimpleNamespace(n=1)
+    run = train(env, Config(network="table", gamma=0.99))
+    assert run.distribution[0, 0].mean() == pytest.approx(0.6 / (1 - 0.99), rel=0.15)  # QR's bias
+
+
+@parametrize("agent", ["qr", "q"])
+def test_limited_buffer_converges_on_a_continuing_task(agent):
+    rows = [[[(1, END, 70)], [(1, 1, 0)]], [[(0.5, 1, 0), (0.5, 1, 2)]] * 2]
+    config = Config(agent=agent, network="table", gamma=0.99, replay=50)
+    run = train(make_task(rows, max_steps=50), config)
+    assert run.distribution[0, 1].mean() == pytest.approx(99, rel=0.1) and run.policy[0] == 1
+
+
+@parametrize("replay", [0, 1, 20])
+def test_state_that_is_reached_only_at_the_time_limit_loses_its_bonus(replay):
+    config = Config(agent="q", network="table", episodes=200, replay=replay)
+    assert train(Chain(8, max_steps=3), config).rewards[-100:].mean() > 0.8
 
 
 def test_kerr_false_freezes_the_kerr_angles():
@@ -819,13 +876,15 @@ def test_cliff_walking_is_solved(gym):
     assert row["optimal"] == "1/1" and float(row["error"]) < 1e-4  # no episode is on the cliff
 
 
-def test_shot_noise_is_poissonian():
+@parametrize("point_count, shots", [(13, 1e6), (1, 13e6)])
+def test_shot_noise_is_poissonian(point_count, shots):
     config = Config(quantiles=1, layers=1, shots=1e6)
     network = qrql.CircuitNetwork(config, (1, 1), np.random.default_rng(0))
-    outputs = network.measure_outputs(np.zeros((300, 1, network.circuit.size)))
+    points = np.zeros((point_count, 1, network.circuit.size))
+    outputs = np.array([network.measure_outputs(points) for _ in range(300)])
     # The count is Poisson with mean 0.01, and an output is its relative deviation.
     assert outputs.mean() == pytest.approx(0, abs=0.002)
-    assert outputs.std() == pytest.approx(1 / np.sqrt(0.01 * 1e6), rel=0.15)
+    assert outputs.std() == pytest.approx(1 / np.sqrt(0.01 * shots), rel=0.15)
 
 
 # External environments
