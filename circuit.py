@@ -157,8 +157,10 @@ class Circuit:
 
     def _validate_angles(self, angles: object) -> np.ndarray:
         array = np.asarray(angles, float)
-        if array.shape[1:] != (self.size,) or not len(array) or not np.isfinite(array).all():
-            raise ValueError(f"expected rows of {self.size} finite angles, got {array.shape}")
+        if array.shape[1:] != (self.size,) or not len(array):
+            raise ValueError(f"expected rows of {self.size} angles, got the shape {array.shape}")
+        if not np.isfinite(array).all():
+            raise ValueError("the angles are not finite: in training, check the targets and loss")
         return array
 
     def describe_gates(self) -> tuple[list[str], list[str]]:
@@ -229,6 +231,7 @@ def read_steps(gates: list, angles: Sequence[float]) -> list[Step]:
         is_supported = type(gate.op) in (ops.Dgate, ops.Sgate, ops.BSgate, *PHASES)
         if not is_supported or gate.op.dagger or gate.op.p[0] != angle or any(gate.op.p[1:]):
             raise ValueError(f"the batched backend cannot run {gate.op}: use --backend fock")
+        check_range(f"the parameter of {gate.op}", angle, -1e9, 1e9)  # not complex, and not NaN
     return [(type(gate.op), tuple(mode.ind for mode in gate.reg)) for gate in gates]
 
 

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from math import factorial
@@ -122,7 +123,8 @@ def test_max_steps_truncates_the_episode():
     + ["[['S','F','F'],['F','H','G']]", "('SFF', 'FHG')", "[“SFF”, ‘FHG’]"]
     + [np.array(["SFF", "FHG"], dtype="c"), str(np.array(["SFF", "FHG"], dtype="c"))]
     + ["(('S','F','F'),\n('F','H','G'),)", "S;F;F\nF;H;G", "S;F;F/F;H;G", ["S F F", "F H G"]]
-    + ["S,F,F F,H,G", "S\tF\tF\r\nF\tH\tG", "|S|F|F|\n|F|H|G|", "S F F / F H G".split()],
+    + ["S,F,F F,H,G", "S\tF\tF\r\nF\tH\tG", "|S|F|F|\n|F|H|G|", "S F F / F H G".split()]
+    + ["S F F/F H G".split(), "S F F, F H G".split(), "S,F,F F,H,G".split()],
 )
 def test_map_parsing_accepts_common_formats(text):
     assert GridWorld(text).rows == ["SFF", "FHG"]
@@ -131,7 +133,8 @@ def test_map_parsing_accepts_common_formats(text):
 @parametrize(
     "text, rows",
     [("[['S','F'],['F','G']]", ["SF", "FG"]), ("[['S','F','G']]", ["SFG"]), ("S/G", ["S", "G"])]
-    + [('["SF", "FF",\n"FF", "FG"]', ["SF", "FF", "FF", "FG"])],
+    + [('["SF", "FF",\n"FF", "FG"]', ["SF", "FF", "FF", "FG"]), ("[['S'], ['G']]", ["S", "G"])]
+    + [("S/F\nF/G", ["S", "F", "F", "G"]), (["S", "F", "G"], ["S", "F", "G"])],
 )
 def test_map_parsing_preserves_the_shape(text, rows):
     assert GridWorld(text).rows == rows
@@ -253,6 +256,26 @@ def test_policy_value_refuses_an_endless_loop_at_gamma_1(probabilities):
 def test_invalid_map_error_names_the_cause(text, cause):
     with pytest.raises(ValueError, match=cause):
         GridWorld(text)
+
+
+@parametrize(
+    "text",
+    ["S/FF/G", "S\nFF\nG", ["S", "FF", "G"], "S,FF,G", "S FF G", "S/F F/G", "[[S], [F, F], [G]]"],
+)
+def test_ragged_map_is_refused(text):
+    with pytest.raises(ValueError, match=r"same length, not \['S', 'FF', 'G'\]"):
+        GridWorld(text)
+
+
+@parametrize("level", [50, -1, np.nan])
+def test_invalid_quantile_level_is_named(level):
+    with pytest.raises(ValueError, match=f"level in tau .* from 0.0 to 1.0, not {level}"):
+        return_quantiles(GridWorld().P, 0.9, [0.5, level])
+
+
+@parametrize("time_limit, expected", [(1, [4]), (2, [3, 4, 5]), (np.inf, [1, 2, 3, 4, 5, 6, 7])])
+def test_reachable_states_are_those_before_the_last_step(time_limit, expected):
+    assert envs.find_reachable_states(envs.read_model(Chain(9)), time_limit).tolist() == expected
 
 
 def test_optimal_q_matches_reference_values():
@@ -444,6 +467,19 @@ def test_unsupported_encoding_error_names_the_fock_backend(monkeypatch, gate):
         Circuit(2)
 
 
+@parametrize("gate", [ops.Dgate(0.1j), ops.Sgate(0.1j), ops.Rgate(1j), ops.Dgate(np.inf)])
+def test_encoding_parameter_must_be_a_finite_real_number(monkeypatch, gate):
+    monkeypatch.setattr(circuit, "encode_state", lambda modes, state, alpha: gate | modes[state])
+    with pytest.raises(ValueError, match="the parameter of .gate.* must be a number"):
+        Circuit(2)
+
+
+def test_probabilities_that_exceed_1_invalidate_the_run(grid_run, monkeypatch):
+    simulate = Circuit.probabilities
+    monkeypatch.setattr(Circuit, "probabilities", lambda *arguments: 1.5 * simulate(*arguments))
+    assert replace(grid_run).leak == pytest.approx(0.5, abs=1e-4)
+
+
 def test_export_preserves_an_inverse_gate(monkeypatch, tmp_path):
     monkeypatch.setattr(circuit, "layer", lambda modes, angle: ops.Dgate(next(angle)).H | modes[0])
     sf.save(str(tmp_path / "inverse.xbb"), Circuit(1, 1, backend="fock").program([0.3], 0))
@@ -574,8 +610,48 @@ def test_spsa_minimises_each_block_separately():
     assert result.x == pytest.approx([1, -2, 3], abs=0.001)
 
 
-def test_spsa_reports_a_value_that_is_not_finite():
-    assert not minimize(lambda x: np.nan, [0], method=spsa, options={"maxiter": 2}).success
+@parametrize("first_nan, maxiter", [(0, 0), (0, 2), (3, 2), (16, 2)])  # 16 is the last evaluation
+def test_spsa_reports_a_value_that_is_not_finite(first_nan, maxiter):
+    indices = itertools.count()
+
+    def compute_loss(x):
+        return np.nan if next(indices) >= first_nan else x @ x
+
+    result = minimize(compute_loss, [1, 2], method=spsa, options={"maxiter": maxiter})
+    assert (result.status, result.success) == (3, False)
+
+
+def test_spsa_without_iterations_returns_the_value_at_x0():
+    result = minimize(lambda x: x @ x, [3, 4], method=spsa, options={"maxiter": 0})
+    assert (result.fun, result.x.tolist(), result.nit, result.nfev) == (25, [3, 4], 0, 1)
+
+
+@parametrize(
+    "callback", [lambda x: x.fill(0), lambda intermediate_result: intermediate_result.x.fill(0)]
+)
+def test_spsa_allows_fun_and_callback_to_change_their_argument(callback):
+    def compute_loss(x):
+        x -= 2
+        return x @ x
+
+    x0 = np.array([0.0, 5.0])
+    result = minimize(compute_loss, x0, method=spsa, callback=callback)
+    assert result.x == pytest.approx([2, 2], abs=0.001) and x0.tolist() == [0, 5]
+
+
+def test_spsa_allows_fun_to_reuse_its_output_array():
+    output = np.zeros(2)
+    options = {"residuals": True, "maxiter": 50}
+    result = minimize(lambda x: np.subtract(x, 2, out=output), [0, 5], method=spsa, options=options)
+    assert result.x == pytest.approx([2, 2], abs=1e-6)
+
+
+@parametrize("network, subject", [("circuit", "angles"), ("table", "values")])
+def test_target_that_is_not_finite_is_named(monkeypatch, network, subject):
+    compute_target = qrql.compute_irls_target
+    monkeypatch.setattr(qrql, "compute_irls_target", lambda *args: np.nan * compute_target(*args))
+    with pytest.raises(ValueError, match=f"{subject} are not finite"):
+        train(Chain(3), Config(agent="q", network=network))
 
 
 def test_circuit_learns_only_through_minimize(monkeypatch):
@@ -622,18 +698,19 @@ def test_an_edit_of_the_target_reaches_the_final_distribution(monkeypatch, netwo
 
 def test_an_edit_of_the_readout_reaches_the_final_distribution(monkeypatch):
     def read_last_detectors(self, probabilities):
-        return probabilities @ self.worth[:, self.circuit.patterns[:, -self.action_count :]]
+        return 500 * probabilities @ self.circuit.patterns[:, -2:] - 1  # 5 modes / 0.1**2
 
     monkeypatch.setattr(qrql.CircuitNetwork, "read_out", read_last_detectors)
     run = train(Chain(), Config(agent="q"))
     assert run.distribution[3:6, 1, 0] == pytest.approx([0.81, 0.9, 1], abs=1e-5)
     assert run.distribution[1, 0, 0] == pytest.approx(0.001, abs=1e-6)
+    block = Circuit(5, max_photons=2, alpha=0.1)
+    photons = block.probabilities(run.parameters)[0, 4] @ block.patterns
+    assert photons[-1] == pytest.approx(2 / 500, rel=1e-4)  # the highest return is the output 1
 
 
 def test_continuous_rewards_keep_their_mean():
-    rewards = iter(np.random.default_rng(0).standard_cauchy(500))
-    env = make_env_without_table(step=lambda action: (5, next(rewards), True, False, {}))
-    env.action_space = SimpleNamespace(n=1)
+    env = make_cycling_bandit(np.random.default_rng(0).standard_cauchy(500))
     run = train(env, Config(agent="q", network="table", episodes=500))
     assert run.distribution[0, 0, 0] == pytest.approx(run.rewards.mean())
 
@@ -697,15 +774,122 @@ def test_expanding_the_return_range_keeps_evicted_values():
         assert train(env, config, seed).distribution[0, :, 0] == pytest.approx([1, -7, 30])
 
 
+@parametrize("step_size", [0.01, 0.1])
+def test_step_size_bounds_the_move_of_the_angles(step_size):
+    network = qrql.CircuitNetwork(Config(quantiles=1), (2, 2), np.random.default_rng(0))
+    angles, outputs = network.initialize_parameters()
+    agent = qrql.Agent(angles, outputs, outputs, low=0, high=1)
+    new_angles, _ = network.fit(agent, outputs + 5, step_size)
+    units = np.ones(network.circuit.size)
+    units[network.circuit.get_parameter_mask(ops.Dgate)] = 0.05
+    units[network.circuit.get_parameter_mask(ops.Sgate)] = 0.0025
+    assert np.linalg.norm((new_angles - angles) / units) == pytest.approx(step_size)
+
+
+def test_training_passes_step_size_to_the_circuit():
+    with pytest.warns(RuntimeWarning, match="could not fit"):
+        run = train(Chain(3), Config(agent="q", episodes=2, step_size=1e-6))
+    displacements = [c.op.p[0] for c in run.program(1).circuit[1:] if isinstance(c.op, ops.Dgate)]
+    assert 0 < abs(np.array(displacements)).max() < 1e-6 * 0.05 * 250  # under 250 steps from 0
+
+
+def make_cycling_bandit(rewards):
+    """One action, which pays the rewards in turn."""
+    rewards = itertools.cycle(rewards)
+    return make_env_without_table(
+        step=lambda action: (5, next(rewards), True, False, {}), action_space=SimpleNamespace(n=1)
+    )
+
+
+@parametrize("quantiles", [2, 20])  # 20 targets take several chunks
+@parametrize("kappa", [0, 0.2, 1])
+def test_learned_quantiles_minimise_the_loss_at_kappa(quantiles, kappa):
+    rewards = np.array([0, 1, 2, 4, 5, 9, 10])  # so the spread is 10
+    config = Config(network="table", quantiles=quantiles, kappa=kappa, episodes=7)
+    theta = train(make_cycling_bandit(rewards), config).distribution[0, 0]
+    for value, tau in zip(theta, (np.arange(quantiles) + 0.5) / quantiles):
+        candidates = np.linspace(0, 10, 1001)
+        losses = quantile_huber_loss(candidates[:, None], rewards, tau, 10 * kappa)
+        assert value == pytest.approx(candidates[losses.argmin()], abs=0.03)
+
+
+def test_every_target_quantile_enters_the_update():
+    arm = [(1 / 20, END, reward) for reward in range(20)]
+    env = make_task([[[(1, 1, 0)]], [arm]])
+    theta = train(env, Config(network="table", quantiles=20, episodes=60)).distribution[:2, 0]
+    assert theta[0] == pytest.approx(0.9 * theta[1], abs=0.1) and np.ptp(theta[1]) > 15
+
+
 @parametrize(
-    "change",
-    [{"step_size": 0.3}, {"kappa": 1}, {"reward_scale": 50}, {"initial_value": 0}, {"replay": 1}]
-    + [{"max_photons": 3, "cutoff": 4}, {"epsilon": 1}, {"epsilon_decay": 1}, {"alpha": 0.05}],
+    "settings, expected", [({}, 6), ({"initial_value": 0}, 1), ({"initial_value": 0.5}, 1)]
 )
-def test_each_setting_changes_the_run(change):
-    env, config = GridWorld(slippery=True, max_steps=10), Config(episodes=12, quantiles=2)
-    default, changed = train(env, config), train(env, replace(config, **change))
-    assert (default.distribution != changed.distribution).any()
+def test_initial_value_decides_whether_untried_actions_come_first(settings, expected):
+    config = Config(network="table", episodes=6, epsilon=0, epsilon_decay=0, **settings)
+    assert np.count_nonzero(train(make_bandit(*[[(1, 1)]] * 6), config).visit_counts) == expected
+
+
+@parametrize("reward_scale, expected", [(None, 1), (50, 6)])
+def test_reward_scale_raises_the_optimistic_value(reward_scale, expected):
+    settings = {"episodes": 6, "epsilon": 0, "epsilon_decay": 0, "initial_value": 0.5}
+    config = Config(network="table", reward_scale=reward_scale, **settings)
+    assert np.count_nonzero(train(make_bandit(*[[(1, 1)]] * 6), config).visit_counts) == expected
+
+
+@parametrize("capacity, expected", [(0, [3, 2]), (2, [0, 2]), (4, [2, 2])])
+def test_replay_keeps_the_latest_transitions(capacity, expected):
+    replay = qrql.ReplayBuffer((1, 1), capacity)
+    for reward in [0, 0, 0, 1, 1]:
+        replay.add(0, 0, reward, 0, True)
+    assert replay.batch.multiplicity.tolist() == expected and replay.visit_counts[0, 0] == 5
+
+
+def test_alpha_cutoff_and_max_photons_reach_the_circuit():
+    run = train(Chain(3), Config(agent="q", episodes=2, alpha=0.05, cutoff=4, max_photons=5))
+    assert str(run.program(1).circuit[0]) == "Dgate(0.05, 0) | (q[0])"
+    patterns = run.build_network().circuit.patterns
+    assert (patterns.max(), patterns.sum(axis=1).max()) == (3, 5)
+
+
+def test_episode_reward_is_the_sum_of_its_steps():
+    env = make_deterministic_task([[(1, 2)], [(2, 3)], [(END, -1)]])
+    run = train(env, Config(network="table", episodes=2))
+    assert run.rewards.tolist() == [4, 4] and run.lengths.tolist() == [3, 3]
+
+
+def test_count_bonus_ends_after_half_of_the_episodes():
+    env = make_bandit([(0.5, 0.99), (0.5, 1)], [(0.5, 0.9), (0.5, 0.91)])
+    run = train(env, Config(agent="q", network="table", epsilon=0, epsilon_decay=0))
+    is_worse_action = run.rewards < 0.95
+    assert is_worse_action[25:50].any() and not is_worse_action[50:].any()
+
+
+def test_final_fit_reaches_a_target_that_oscillates(monkeypatch):
+    rewards = itertools.cycle([[[0.0], [1.0]], [[1.0], [0.0]]])
+    compute_targets = qrql.compute_targets
+
+    def alternate_targets(theta, replay, config):
+        targets = compute_targets(theta, replay, config)
+        return np.array(next(rewards)) if len(targets) == 2 else targets
+
+    monkeypatch.setattr(qrql, "compute_targets", alternate_targets)
+    run = train(make_bandit([(1, 0)], [(1, 1)]), Config(agent="q", episodes=4))
+    assert run.fit_error < 1e-3
+
+
+@parametrize("seed", range(3))
+@pytest.mark.filterwarnings("ignore:invalid run")
+def test_every_action_is_visited_even_if_the_network_never_learns(seed):
+    config = Config(agent="q", episodes=4, epsilon=0, epsilon_decay=0, step_size=1e-9)
+    run = train(make_bandit(*[[(1, reward)] for reward in range(4)]), config, seed)
+    assert sorted(run.rewards) == [0, 1, 2, 3]
+
+
+@parametrize("network", ["circuit", "table"])
+@parametrize("worse, better", [(-2, -1), (1000, 1001), (-3e-6, 2e-6), (0, 1e9)])
+def test_rewards_of_any_magnitude_and_sign_are_learned(network, worse, better):
+    run = train(make_bandit([(1, worse)], [(1, better)]), Config(network=network, quantiles=2))
+    assert abs(run.distribution[0].T - [worse, better]).max() < 1e-5 * (better - worse)
+    assert run.policy[0] == 1
 
 
 def test_threads_can_share_a_task():
@@ -725,6 +909,19 @@ def test_qr_learns_the_exact_grid_values(grid_run):
     assert np.abs(on_path - [[0.81], [0.9], [1]]).max() < 1e-5
     assert abs(grid_run.distribution - GRID_Q[:, :, None]).max() < 1e-5
     assert not grid_run.distribution[4:].any()
+
+
+@parametrize("changes", [{"backend": "fock"}, {"cutoff": 5}, {"cutoff": 6, "max_photons": None}])
+def test_truncation_error_is_small(grid_run, changes):
+    error = abs(grid_run.resimulate(**changes).distribution - grid_run.distribution).max()
+    assert 0 < error < 0.01
+
+
+@parametrize("mirror, states, action", [(False, [3, 4, 5], 1), (True, [3, 2, 1], 0)])
+def test_qr_learns_the_chain(mirror, states, action):
+    run = train(Chain(mirror=mirror), Config(episodes=60, quantiles=3))
+    assert run.policy[states].tolist() == [action] * 3
+    assert abs(run.distribution[states, action].T - [0.81, 0.9, 1]).max() < 1e-5
 
 
 def test_q_learning_learns_the_grid_and_calls_on_episode():
@@ -996,6 +1193,40 @@ def test_task_that_does_not_follow_its_table_trains_but_is_not_scored(present_ru
         present_runs(MirroredGrid(), [run])
 
 
+class OtherStartGrid(GridWorld):
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = 2
+        return self.state, {}
+
+
+@parametrize("present_runs", [train_grid.table, train_grid.plot_returns])
+def test_task_that_starts_outside_its_starts_is_not_scored(present_runs):
+    run = train(OtherStartGrid(), Config(network="table", episodes=10))
+    assert run.policy[2] == 1
+    with pytest.raises(ValueError, match="another start"):
+        present_runs(OtherStartGrid(), [run])
+
+
+def test_shortest_time_limit_applies(gym, monkeypatch):
+    TimeLimit, lake = gym.wrappers.TimeLimit, make_small_lake(gym).unwrapped
+    bare_lake = type(lake)(desc=["SFF", "FHG"], is_slippery=False)  # not from gymnasium.make
+    limited_envs = [TimeLimit(bare_lake, 2), TimeLimit(TimeLimit(lake, 2), 50)]
+    limited_envs += [TimeLimit(make_small_lake(gym), 2), make_small_lake(gym, max_episode_steps=2)]
+    assert [envs.read_time_limit(env) for env in limited_envs] == [2] * 4
+    assert envs.read_time_limit(lake) == np.inf
+    monkeypatch.setattr(envs, "MAX_EPISODE_STEPS", 1)
+    assert train(limited_envs[0], Config(network="table", episodes=5)).lengths.max() == 2
+
+
+def test_report_draws_the_figures_of_a_gymnasium_environment(gym, tmp_path):
+    pytest.importorskip("matplotlib")
+    env = gym.make("FrozenLake-v1", desc=["GS"], is_slippery=False)
+    run = train(env, Config(agent="q", episodes=10, layers=1))
+    train_grid.report(env, {"q": [run]}, tmp_path, lambda policy: [])
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"learning", "returns", "light"}
+
+
 @parametrize("use_task", [train, lambda env: train_grid.table(env, [])])
 def test_invalid_edit_of_a_table_names_the_state_and_action(use_task):
     env = GridWorld()
@@ -1074,7 +1305,7 @@ def test_run_of_another_circuit_is_refused_by_its_gate(grid_run, tmp_path, monke
     "changes, cause",
     [
         ({"format": 5}, "upgrade"),
-        ({"parameters": np.zeros((6, 95))}, "96 finite angles"),
+        ({"parameters": np.zeros((6, 95))}, "rows of 96 angles"),
         ({"rewards": np.zeros(13_000_000)}, "size in bytes"),
     ],
 )
@@ -1096,6 +1327,23 @@ def test_files_that_are_not_runs_are_refused(grid_run, tmp_path):
     for name in ("cut", "foreign", "damaged"):
         with pytest.raises(ValueError, match="not a complete"):
             load(tmp_path / f"{name}.npz")
+
+
+@parametrize("is_released_file", [False, True])
+def test_damage_that_hides_the_last_keys_is_refused(is_released_file, tmp_path):
+    path = tmp_path / "run.npz"
+    path.write_bytes((FIXTURES / "format-4/table-q.npz").read_bytes())
+    if not is_released_file:
+        load(path).save(path)
+    content = path.read_bytes()
+    entries = [match.start() for match in re.finditer(b"PK\x01\x02", content)]  # of the directory
+    assert len(entries) == 21
+    for entry in entries[:-1]:
+        damaged = bytearray(content)
+        damaged[entry + 33] ^= 0x40  # the length of its comment, which swallows the later entries
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="not a complete"):
+            load(path)
 
 
 @requires_posix
@@ -1122,9 +1370,10 @@ def test_program_skips_terminal_states_in_the_encoding():
 INVALID_SETTINGS = {
     "quantiles": [0, 10**6, 2.5],
     "episodes": [-1],
+    "layers": [True],
     "cutoff": [1, 40],
     "gamma": [1.5, np.nan],
-    "epsilon": [-0.1],
+    "epsilon": [-0.1, False],
     "kappa": [-1, np.inf],
     "max_photons": [1],
     "agent": ["dqn"],
@@ -1142,13 +1391,19 @@ def test_invalid_settings_are_refused(name, value):
         Config(**{name: value})
 
 
-@parametrize(
-    "settings, cause",
-    [({"alpha": 0.5}, "leaked"), ({"cutoff": 2}, "leaked")],
-)
-def test_excessive_leak_warns_and_invalidates_the_run(settings, cause):
-    with pytest.warns(RuntimeWarning, match=f"invalid run: .*{cause}.*lower step_size"):
+@parametrize("settings", [{"alpha": 0.5}, {"cutoff": 2}])
+def test_excessive_leak_warns_and_invalidates_the_run(settings):
+    with pytest.warns(RuntimeWarning, match="invalid run: .*leaked.*lower step_size"):
         assert train(GridWorld(max_steps=10), Config(episodes=5, **settings)).problem
+
+
+def test_each_warning_points_at_the_caller_and_is_shown(tmp_path):
+    with warnings.catch_warnings(record=True, action="default") as records:
+        for seed in range(2):
+            run = train(Chain(3), Config(agent="q", episodes=2, alpha=1), seed)
+        run.save(tmp_path / "run.npz")
+        load(tmp_path / "run.npz")
+    assert [record.filename for record in records] == [__file__] * 3
 
 
 def test_gamma_1_is_refused_with_advice():
@@ -1172,6 +1427,7 @@ def make_run(q, reward, **settings):
         parameters=q[:4].reshape(1, -1),
         rewards=np.array([reward]),
         lengths=np.array([3]),
+        max_leak=0,
     )
 
 
@@ -1191,6 +1447,14 @@ def test_table_scores_match_known_values():
     assert (row["optimal"], row["value"]) == ("1/2", "50.0%")
     assert row["W1"] == row["error"] == "0.050"
     assert row["(95%)"] == "9-91%"  # Wilson's interval for 1 of 2
+
+
+@parametrize("reward, optimal", [(0.9, "0/1"), (0.998, "0/1"), (0.9995, "1/1")])
+def test_optimal_means_within_a_thousandth_of_the_best_value(reward, optimal):
+    env = make_bandit([(1, reward)], [(1, 1)])
+    run = train(env, Config(agent="q", network="table", episodes=9))
+    first_action_run = replace(run, parameters=np.array([[1.0, 0.0]]), output_target=None)
+    assert parse_table(train_grid.table(env, [first_action_run]))["q"]["optimal"] == optimal
 
 
 def test_table_sorts_quantiles_and_excludes_invalid_runs():
@@ -1234,6 +1498,43 @@ def test_plot_light_matches_the_input_and_the_readout(grid_run):
     assert photons[:, 0] == pytest.approx([0, 0, 0.01, 0], abs=1e-5)
     assert photons[:, -1] * 4 / 0.1**2 - 1 == pytest.approx(GRID_Q[2], abs=1e-4)
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_plot_light_labels_each_detector_with_the_drawn_blocks_value():
+    pytest.importorskip("matplotlib")
+    env = make_bandit([(0.8, 0), (0.2, 10)], [(1, 1)])
+    run = train(env, Config(quantiles=3, kappa=0, episodes=60, epsilon=1))
+    figure = train_grid.plot_light(run, 0)
+    figure.draw_without_rendering()
+    labels = [text.get_text() for text in figure.findobj(lambda a: hasattr(a, "get_text"))]
+    (label,) = {label for label in labels if label.startswith("action 0\n")}
+    assert float(label.split("\n")[1]) == pytest.approx(0, abs=0.05)  # the median; the mean is 3.3
+
+
+@parametrize("name", ["win $1 or $0", "$1 at 50% or $0", r"\$x^$ or $_"])
+def test_names_in_figures_are_not_read_as_formulas(name):
+    cbook = pytest.importorskip("matplotlib.cbook")
+    env = make_bandit([(1, 0)], [(1, 1)])
+    env.name, env.action_names = name, [name, "other"]
+    run = train(env, Config(agent="q", episodes=5))
+    for figure in train_grid.plot_returns(env, [run]), train_grid.plot_light(run, 0):
+        figure.draw_without_rendering()
+        texts = {text.get_text() for text in figure.findobj(lambda a: hasattr(a, "get_text"))}
+        assert not any(map(cbook.is_math_text, texts))
+        assert sum(name in text.replace(r"\$", "$") for text in texts) == 2  # title and action
+
+
+def test_workers_get_their_variables_and_others_are_untouched(monkeypatch):
+    monkeypatch.delenv("NUMBA_DISABLE_JIT", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    os.putenv("QRQL_TEST_VARIABLE", "kept")  # as a C library does, without os.environ
+    names = [("NUMBA_DISABLE_JIT",), ("OMP_NUM_THREADS",)]
+    with train_grid.map_in_workers(os.getenv, names, 1) as values:
+        assert "NUMBA_DISABLE_JIT" not in os.environ and os.environ["OMP_NUM_THREADS"] == "7"
+        assert list(values) == ["1", "1"]
+    code = "import os; print(os.getenv('QRQL_TEST_VARIABLE'))"
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"kept"
+    os.unsetenv("QRQL_TEST_VARIABLE")
 
 
 def test_grid_script_matches_train_and_preserves_process_state(tmp_path, capsys):
@@ -1293,6 +1594,7 @@ def test_invalid_runs_are_saved_but_not_tabulated(tmp_path, capsys):
     [("--length 2", "length"), ("--length 500", "smaller"), ("--seed -1", "seed")]
     + [("--runs 0", "runs"), ("--kappa nan", "kappa"), ("--length 11 --cutoff 14", "lower cutoff")]
     + [("--shots 10 --network table", "no photons"), ("--episodes 2.5", "integer")]
+    + [("--layers true", "layers must be a number"), ("--episodes none", "episodes")]
     + [("--agent q --risk -1", "risk"), ("--runs 3000 --gamma 0.1 0.2", "runs x rows")]
     + [("--lock --length 900 --gamma 0.1 --network table", "underflows")]
     + [("--length 13 --backend fock", "limit"), ("--out .", "not empty"), ("--out old/x", "old")],
@@ -1372,12 +1674,24 @@ def test_sweep_labels_saves_and_scores_each_combination(tmp_path, capsys):
         ("--network table --alpha 0.1 0.5 --step-size 0.01 0.6", ["qr6", "q"]),
         ("--network table --kappa 0 1", ["qr6 kappa=0.0", "qr6 kappa=1.0", "q"]),
         ("--agent q --kerr True false", ["q kerr=True", "q kerr=False"]),
+        ("--agent q --network circuit table --shots 1e4", ["q network=circuit", "q network=table"]),
+        ("--agent q --max-photons None 3", ["q max_photons=2", "q max_photons=3"]),
     ],
 )
 def test_only_settings_that_affect_a_run_make_rows(arguments, expected, tmp_path):
-    argv = [*arguments.split(), "--runs", "1", "--out", str(tmp_path)]
+    argv = [*arguments.split(), "--runs", "1", "--episodes", "5", "--out", str(tmp_path)]
     results, _ = train_grid.compare(Chain(3), train_grid.flags("", [6]).parse_args(argv))
     assert list(results) == expected
+
+
+def test_csv_cell_of_an_ignored_setting_is_empty(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    arguments = "--kappa 0 1 --network table --episodes 1 --runs 1 --out"
+    train_chain.main([*arguments.split(), str(tmp_path)])
+    summary, episodes = (read_csv(tmp_path / f"{name}.csv") for name in ("summary", "episodes"))
+    for rows in summary, episodes:
+        assert [row["kappa"] for row in rows] == ["0.0", "1.0", ""]
+    assert [(row["risk"], row["layers"]) for row in summary] == [("0.0", "")] * 2 + [("", "")]
 
 
 def test_chain_script_allows_enough_steps_to_reach_the_goal(tmp_path, monkeypatch):
@@ -1410,6 +1724,31 @@ def test_outputs_that_depend_on_the_truncation_exit_with_1(tmp_path, capsys, mon
     assert "FAILED" in capsys.readouterr().out
 
 
+def test_closing_check_skips_only_the_runs_beyond_a_size_limit():
+    runs = [train(Chain(3), Config(agent="q", episodes=2, cutoff=cutoff)) for cutoff in (13, 3)]
+    raised_cutoff_lines = [line for line in train_grid.check_truncation_error(runs) if "2:" in line]
+    skipped, checked = raised_cutoff_lines
+    assert "not checked, as cutoff must be" in skipped and "of 1 runs move" in checked
+
+
+def test_closing_check_fails_on_any_other_error(monkeypatch):
+    def raise_error(*arguments, **options):
+        raise ValueError("the engine refuses this gate")
+
+    run = train(Chain(3), Config(agent="q", episodes=2))
+    monkeypatch.setattr(sf, "Engine", raise_error)
+    (line,) = train_grid.check_truncation_error([run])
+    assert line.startswith("FAILED") and "refuses this gate" in line
+
+
+def test_returns_figure_draws_each_actions_exact_and_learned_values(grid_run):
+    pytest.importorskip("matplotlib")
+    ax = train_grid.plot_returns(GridWorld(), [grid_run]).axes[1]
+    for label in "exact", "qr6, seed 0":
+        lines = [line for line in ax.lines if line.get_label() == label]
+        assert [line.get_xdata().mean() for line in lines] == pytest.approx(GRID_Q[1], abs=1e-5)
+
+
 def test_returns_figure_is_laid_out_as_the_map(grid_run):
     pytest.importorskip("matplotlib")
     figure = train_grid.plot_returns(GridWorld(), [grid_run, make_run(GRID_Q, 1.0)])
@@ -1418,6 +1757,7 @@ def test_returns_figure_is_laid_out_as_the_map(grid_run):
     labels = figure.axes[0].get_yticklabels()
     assert [label.get_text() for label in labels if label.get_weight() == "bold"] == ["right\n0.81"]
     assert {text.get_text().split()[0] for text in figure.legends[0].texts} == {"exact", "qr6", "q"}
+    assert re.search("learned mean of qr6 .*, seed 0", figure.legends[0].get_title().get_text())
 
 
 def test_scripts_and_a_table_run_do_not_import_strawberry_fields():
