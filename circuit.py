@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import integrate
 
-from envs import MAX_CUTOFF, MAX_LAYERS, MAX_MODES, check_range, check_truncation
+from envs import check_range
 
 # Skip this block. Strawberry Fields 0.23 imports names that Python, SciPy and setuptools
 # have removed, so substitutes are installed for the duration of the import.
@@ -73,7 +73,40 @@ def interferometer(modes: Sequence, angle: Iterator[float]) -> None:
 
 # A first reading can stop here. Below, `Circuit` builds the program and simulates it.
 
-MAX_PATTERNS = {"batched": 200_000, "fock": 20_000}
+MAX_MODES = 32
+MAX_LAYERS = 20
+MAX_CUTOFF = 14
+MAX_PATTERNS = 200_000
+MAX_SLOW_PATTERNS = 20_000  # on the stock engine, and in training, which repeats the simulation
+
+
+def check_size(
+    modes: int,
+    layers: int,
+    cutoff: int,
+    max_photons: int | None,
+    backend: str,
+    is_training: bool = False,
+) -> None:
+    """Refuse a circuit that is too large, or that its backend cannot simulate."""
+    check_range("modes", modes, 1, MAX_MODES)
+    check_range("layers", layers, 1, MAX_LAYERS)
+    check_range("cutoff", cutoff, 2, MAX_CUTOFF)
+    if backend not in ["batched", "fock"]:
+        raise ValueError(f"backend must be 'batched' or 'fock', not {backend!r}")
+    # In (1 + x + ... + x**(cutoff - 1))**modes, x**n counts the patterns with n photons in all.
+    pattern_counts = np.polynomial.polynomial.polypow(np.ones(cutoff), modes)
+    if max_photons is not None:
+        check_range("max_photons", max_photons, 2, np.inf)
+        if backend == "fock":
+            raise ValueError("max_photons needs the batched backend")
+        pattern_counts = pattern_counts[: max_photons + 1]
+    limit = MAX_SLOW_PATTERNS if is_training or backend == "fock" else MAX_PATTERNS
+    if pattern_counts.sum() > limit:
+        raise ValueError(
+            f"{modes} modes at cutoff {cutoff} exceed the limit of {limit:,} photon "
+            "patterns: lower cutoff, or lower max_photons on the batched backend"
+        )
 
 
 class Circuit:
@@ -81,6 +114,9 @@ class Circuit:
 
     `patterns` [pattern, mode] lists the counts that are simulated: each below `cutoff`, and
     their sum at most `max_photons`. The inputs are the states below `state_count`.
+
+    The default `alpha` is for looking at one circuit: the light is bright enough to show each
+    gate's effect. It leaks too much for training, which passes the 0.1 of `Config.alpha`.
     """
 
     def __init__(
@@ -93,15 +129,9 @@ class Circuit:
         alpha: float = 0.5,
         state_count: int | None = None,
     ) -> None:
-        check_range("modes", modes, 1, MAX_MODES)
-        check_range("layers", layers, 1, MAX_LAYERS)
-        check_range("cutoff", cutoff, 2, MAX_CUTOFF)
+        check_size(modes, layers, cutoff, max_photons, backend)
         check_range("alpha", alpha, 0.0, 10.0)
-        if backend not in MAX_PATTERNS:
-            raise ValueError(f"backend must be 'batched' or 'fock', not {backend!r}")
-        cap = modes * cutoff if max_photons is None else max_photons
-        check_range("max_photons", cap, 2, MAX_MODES * MAX_CUTOFF)
-        check_truncation(modes, cutoff, max_photons, backend, MAX_PATTERNS[backend])
+        cap = max_photons or np.inf
         self.modes, self.layers, self.cutoff, self.alpha = modes, layers, cutoff, alpha
         patterns: list[tuple[int, ...]] = [()]
         for _ in range(modes):  # in the stock engine's order
@@ -130,7 +160,8 @@ class Circuit:
         `mode` is the input's index, which is its mode under the one-hot encoding.
         """
         check_range("mode (the input index)", mode, 0, len(self.encodings) - 1)
-        program = self._build_program(mode, iter(self._validate_angles([angles])[0].tolist()))
+        values = self._validate_angles([angles])[0].tolist()
+        program = self._build_program(mode, iter(values))
         program.circuit = sf.compilers.Fock().decompose(program.circuit)
         for gate in program.circuit:
             if getattr(gate.op, "dagger", False):  # sf.save drops .H, so negate the angle
@@ -197,7 +228,8 @@ def build_displacement(r: np.ndarray, cutoff: int) -> dict:
 
 
 def build_squeezer(r: np.ndarray, cutoff: int) -> dict:
-    tanh, sech = np.tanh(r), 1 / np.cosh(r.clip(-700, 700))  # cosh overflows beyond
+    tanh = np.tanh(r)
+    sech = 1 / np.cosh(r.clip(-700, 700))  # cosh overflows beyond
     S = {(0, 0): np.sqrt(sech)}
     for new in range(2, cutoff, 2):
         S[new, 0] = -sqrt((new - 1) / new) * tanh * S[new - 2, 0]
@@ -209,7 +241,8 @@ def build_squeezer(r: np.ndarray, cutoff: int) -> dict:
 
 
 def build_beamsplitter(theta: np.ndarray, cutoff: int, cap: int) -> dict:
-    cos, sin = np.cos(theta), np.sin(theta)
+    cos = np.cos(theta)
+    sin = np.sin(theta)
     B = {(1, 0, 1, 0): cos, (0, 1, 1, 0): sin, (1, 0, 0, 1): -sin, (0, 1, 0, 1): cos}
     for a, b, old_a, old_b in product(range(cutoff), repeat=4):
         if 2 <= a + b == old_a + old_b <= cap:  # one more photon, which exits by a or b
@@ -229,6 +262,7 @@ def read_steps(gates: list, angles: Sequence[float]) -> list[Step]:
     """The gates as steps, if each is supported and takes only its own angle."""
     for gate, angle in zip(gates, angles):
         is_supported = type(gate.op) in (ops.Dgate, ops.Sgate, ops.BSgate, *PHASES)
+        # Its parameters p must be the angle and then zeros. `dagger` marks an inverse gate.
         if not is_supported or gate.op.dagger or gate.op.p[0] != angle or any(gate.op.p[1:]):
             raise ValueError(f"the batched backend cannot run {gate.op}: use --backend fock")
         check_range(f"the parameter of {gate.op}", angle, -1e9, 1e9)  # not complex, and not NaN
@@ -239,7 +273,8 @@ class Kernel:
     """Applies a circuit's gates to all inputs, at a batch of angles, at once."""
 
     def __init__(self, circuit: Circuit) -> None:
-        self.patterns, self.cutoff = circuit.patterns, circuit.patterns.max() + 1
+        self.patterns = circuit.patterns
+        self.cutoff = circuit.patterns.max() + 1
         self.cap = self.patterns.sum(axis=1).max()
         self.get_indices = cache(self.build_indices)
         self.steps = read_steps(circuit.gates, range(1, len(circuit.gates) + 1))
@@ -248,7 +283,8 @@ class Kernel:
     def encode_input(self, gates: list) -> np.ndarray:
         """The amplitudes [pattern, 1, 1] that an encoding's gates make of the vacuum."""
         angles = [gate.op.p[0] if gate.op.p else 0 for gate in gates]
-        vacuum = np.eye(len(self.patterns), 1, dtype=complex)[:, :, None]
+        vacuum = np.zeros((len(self.patterns), 1, 1), complex)
+        vacuum[0] = 1  # pattern 0 has no photons
         state, phases = self.apply_gates(read_steps(gates, angles), np.array([angles]), vacuum)
         for mode, phase in phases.items():
             state *= phase[self.patterns[:, mode], None]
@@ -268,8 +304,8 @@ class Kernel:
         matrices = {}  # by gate type: each gate's [element, batch], in program order
         for gate_type in {gate_type for gate_type, _ in steps}:
             indices = [index for index, step in enumerate(steps) if step[0] is gate_type]
-            elements = self.build_elements(gate_type, angles.T[indices]).values()
-            matrices[gate_type] = iter(np.stack(list(elements), axis=1, dtype=complex))
+            element_values = list(self.build_elements(gate_type, angles.T[indices]).values())
+            matrices[gate_type] = iter(np.stack(element_values, axis=1, dtype=complex))
 
         state = state.repeat(len(angles), axis=2)
         phases: dict[int, np.ndarray] = {}  # cheaper to fold into their mode's next gate
@@ -321,7 +357,8 @@ class Kernel:
                     sums[index].append((indices[tuple(source)], element))
 
         changed = sorted(sums, key=lambda index: -len(sums[index]))
-        terms, ends = [], []
+        terms = []
+        ends = []
         for k in range(len(sums[changed[0]])):
             terms += [sums[index][k] for index in changed if k < len(sums[index])]
             ends.append(len(terms))

@@ -123,8 +123,8 @@ def test_max_steps_truncates_the_episode():
     + ["[['S','F','F'],['F','H','G']]", "('SFF', 'FHG')", "[“SFF”, ‘FHG’]"]
     + [np.array(["SFF", "FHG"], dtype="c"), str(np.array(["SFF", "FHG"], dtype="c"))]
     + ["(('S','F','F'),\n('F','H','G'),)", "S;F;F\nF;H;G", "S;F;F/F;H;G", ["S F F", "F H G"]]
-    + ["S,F,F F,H,G", "S\tF\tF\r\nF\tH\tG", "|S|F|F|\n|F|H|G|", "S F F / F H G".split()]
-    + ["S F F/F H G".split(), "S F F, F H G".split(), "S,F,F F,H,G".split()],
+    + ["S,F,F F,H,G", "S\tF\tF\r\nF\tH\tG", "|S|F|F|\n|F|H|G|", ["S", "F", "F", "/", "F", "H", "G"]]
+    + [["S", "F", "F/F", "H", "G"], ["S", "F", "F,", "F", "H", "G"], ["S,F,F", "F,H,G"]],
 )
 def test_map_parsing_accepts_common_formats(text):
     assert GridWorld(text).rows == ["SFF", "FHG"]
@@ -161,7 +161,7 @@ def test_task_accepts_lists_and_float32_probabilities():
 SELF_LOOP = [(1.0, 0, 0.0, False)]
 
 
-@parametrize("read_table", [lambda P: Task(P, [0]), lambda P: return_distribution(P, 0.9)])
+@parametrize("use_table", [lambda P: Task(P, [0]), lambda P: return_distribution(P, 0.9)])
 @parametrize(
     "P, cause",
     [
@@ -181,9 +181,9 @@ SELF_LOOP = [(1.0, 0, 0.0, False)]
         ([[SELF_LOOP], [None]], "action 0.*lacks this action"),
     ],
 )
-def test_invalid_table_error_names_state_and_cause(read_table, P, cause):
+def test_invalid_table_error_names_state_and_cause(use_table, P, cause):
     with pytest.raises(ValueError, match=f"state 1 .*{cause}"):
-        read_table(P)
+        use_table(P)
 
 
 def test_continuing_bernoulli_returns_match_closed_forms():
@@ -700,7 +700,7 @@ def test_an_edit_of_the_readout_reaches_the_final_distribution(monkeypatch):
     def read_last_detectors(self, probabilities):
         return 500 * probabilities @ self.circuit.patterns[:, -2:] - 1  # 5 modes / 0.1**2
 
-    monkeypatch.setattr(qrql.CircuitNetwork, "read_out", read_last_detectors)
+    monkeypatch.setattr(qrql.CircuitNetwork, "compute_outputs", read_last_detectors)
     run = train(Chain(), Config(agent="q"))
     assert run.distribution[3:6, 1, 0] == pytest.approx([0.81, 0.9, 1], abs=1e-5)
     assert run.distribution[1, 0, 0] == pytest.approx(0.001, abs=1e-6)
@@ -1142,6 +1142,10 @@ def test_fewer_cells_than_actions_and_two_starts():
         (lambda gym: ["FrozenLake-v1"], "gymnasium.make"),
         (lambda gym: [GridWorld(), {"gamma": 0.5}], "must be a Config"),
         (lambda gym: [GridWorld(), Config(agent="q", risk=-0.5)], "risk=-0.5"),
+        (lambda gym: [GridWorld(), Config(cutoff=40)], "cutoff .* from 2 to 14"),
+        (lambda gym: [GridWorld(), Config(layers=21)], "layers .* from 1 to 20"),
+        (lambda gym: [GridWorld(), Config(cutoff=14, max_photons=40)], "limit of 20,000"),
+        (lambda gym: [GridWorld(), Config(backend="fock", max_photons=2)], "needs the batched"),
         (lambda gym: [gym.make("Blackjack-v1")], "observation_space must be Discrete"),
         (lambda gym: [make_env_without_table(action_space=gym.spaces.MultiBinary(4))], "Discrete"),
         (lambda gym: [make_env_without_table(reset=lambda seed: ((0, 1), {}))], "one number"),
@@ -1371,7 +1375,7 @@ INVALID_SETTINGS = {
     "quantiles": [0, 10**6, 2.5],
     "episodes": [-1],
     "layers": [True],
-    "cutoff": [1, 40],
+    "cutoff": [1, 2.5],
     "gamma": [1.5, np.nan],
     "epsilon": [-0.1, False],
     "kappa": [-1, np.inf],
@@ -1539,7 +1543,7 @@ def test_workers_get_their_variables_and_others_are_untouched(monkeypatch):
 
 def test_grid_script_matches_train_and_preserves_process_state(tmp_path, capsys):
     before = dict(os.environ), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
-    arguments = "--episodes 6 --runs 2 --quantiles 3 --shots 1e8 --jobs 2 --out".split()
+    arguments = ["--episodes=6", "--runs=2", "--quantiles=3", "--shots=1e8", "--jobs=2", "--out"]
     with ThreadPoolExecutor(1) as thread:
         thread.submit(train_grid.main, [*arguments, str(tmp_path)]).result(timeout=300)
     assert before == (os.environ, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
@@ -1582,7 +1586,7 @@ def test_lock_with_one_run_and_no_matplotlib(tmp_path, capsys, monkeypatch):
 
 
 def test_invalid_runs_are_saved_but_not_tabulated(tmp_path, capsys):
-    arguments = "--alpha 0.5 --episodes 2 --runs 1 --out".split()
+    arguments = ["--alpha", "0.5", "--episodes", "2", "--runs", "1", "--out"]
     assert get_exit_status(train_chain.main, *arguments, tmp_path) == 1
     out = capsys.readouterr().out
     assert "INVALID" in out and "raise cutoff" in out and "optimal" not in out
@@ -1618,7 +1622,7 @@ def wait_until(condition):
 
 @requires_posix
 def test_killed_worker_exits_with_3(tmp_path):
-    arguments = "--episodes 10000 --network table --jobs 1 --out".split()
+    arguments = ["--episodes", "10000", "--network", "table", "--jobs", "1", "--out"]
     with ThreadPoolExecutor(1) as thread:
         status = thread.submit(get_exit_status, train_chain.main, *arguments, tmp_path)
         wait_until(multiprocessing.active_children)
@@ -1633,7 +1637,7 @@ def read_csv(path):
 @requires_posix
 @parametrize("signal_name, status", [("SIGINT", 130), ("SIGTERM", -15), ("SIGHUP", -1)])
 def test_finished_runs_are_saved_after_a_signal(tmp_path, signal_name, status):
-    arguments = "--runs 1000 --network table --episodes 20 --out".split()
+    arguments = ["--runs", "1000", "--network", "table", "--episodes", "20", "--out"]
     number = getattr(signal, signal_name)
     with subprocess.Popen(
         [sys.executable, ROOT / "train_grid.py", *arguments, tmp_path],
@@ -1704,7 +1708,7 @@ def test_chain_script_allows_enough_steps_to_reach_the_goal(tmp_path, monkeypatc
 @requires_posix
 def test_report_is_saved_despite_a_figure_error_and_a_closed_pipe(tmp_path):
     pytest.importorskip("matplotlib")
-    arguments = "--network table --runs 1 --out".split()
+    arguments = ["--network", "table", "--runs", "1", "--out"]
     command = [sys.executable, ROOT / "train_chain.py", *arguments, tmp_path]
     environment = os.environ | {"MPLBACKEND": "missing"}
     with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=PIPE) as process:
@@ -1763,6 +1767,7 @@ def test_returns_figure_is_laid_out_as_the_map(grid_run):
 def test_scripts_and_a_table_run_do_not_import_strawberry_fields():
     code = (
         "import sys, train_chain; from envs import Chain; from qrql import Config, train;"
+        "train_chain.flags('', [6]).format_help();"
         "train(Chain(), Config(network='table')); print('strawberryfields' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"False"
