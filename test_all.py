@@ -1026,6 +1026,7 @@ TOLL_ROAD = [
 DEEP_SEA = [[(END, 0), (s + 1, -0.001)] for s in range(3)] + [[(END, 0), (END, 0.999)]]
 DETERMINISTIC_TASKS = {
     "large offset": ([[(END, 1e6), (END, 1e6 + 1)]], {}, [1e6, 1e6 + 1]),
+    "equal returns": ([[(0, 0.3), (0, 0.3)]], {}, [3, 3]),
     "near tie": ([[(1, 0), (END, 0.8999)], [(END, 1), (END, 0)]], {}, [0.9, 0.8999]),
     "huge penalty": ([[(0, -1), (END, -4), (END, -1e5)]], {}, [-4.6, -4, -1e5]),
     "long horizon": ([[(0, 0), (END, -100), (END, 1)]], {"gamma": 0.999}, [0.999, -100, 1]),
@@ -1047,7 +1048,7 @@ def test_deterministic_tasks_are_learned_exactly(name, network):
     run = train(env, Config(network=network, quantiles=3, **settings), seed=7)
     tolerance = 1e-3 if "replay" in settings else 1e-5
     assert abs(run.distribution[0].T - expected).max() <= tolerance * np.ptp(expected) + 1e-4
-    assert run.policy[0] == np.argmax(expected) and run.problem is None
+    assert expected[run.policy[0]] == max(expected) and run.problem is None
 
 
 def test_dense_table_of_36_values_is_fitted_exactly():

@@ -43,7 +43,7 @@ TRAINING = [  # the environment, the settings and the number of seeds
     ("GridWorld(draw_map(20), slippery=True)", "network='table'", 1),
 ]
 FOCK_TRAINING = [("GridWorld()", "agent='q', backend='fock'", 1)]
-FIRST_SEED = 9000
+FIRST_SEED = 20000
 DRAW_MAP = """
 import numpy as np
 def draw_map(size):  # a tenth of the cells are holes
