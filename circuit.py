@@ -8,6 +8,7 @@ below a cutoff. The probability that this truncation loses is called the leak.
 
 import re
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -42,14 +43,14 @@ finally:
 
 def encode_state(modes: Sequence, state: int, alpha: float) -> None:
     """One-hot encoding. `Gate(x) | mode` applies a gate with the parameter x to a mode."""
-    ops.Dgate(alpha) | modes[state]  # a displacement: a laser pulse of amplitude alpha
+    ops.Dgate(alpha) | modes[state]  # a displacement: a laser pulse of alpha**2 photons on average
 
 
 def layer(modes: Sequence, angle: Iterator[float]) -> None:
     """Figure 5, right. Like a classical layer, it has weights, a bias and a nonlinearity.
 
-    The weights multiply the vector of the modes' amplitudes by a matrix, and the bias adds a
-    constant. Each gate takes the next trainable parameter, which we call an angle.
+    The weights multiply the vector of the modes' electric fields by a matrix, and the bias adds
+    a constant. Each gate takes the next trainable parameter, which we call an angle.
     """
     interferometer(modes, angle)  # the weights: interferometer, squeezers, interferometer
     for mode in modes:
@@ -57,8 +58,8 @@ def layer(modes: Sequence, angle: Iterator[float]) -> None:
     interferometer(modes, angle)
     for mode in modes:
         ops.Dgate(next(angle)) | mode  # the bias
-        ops.Rgate(next(angle)) | mode
-        ops.Kgate(next(angle)) | mode  # the nonlinearity: an intensity-dependent phase
+        ops.Rgate(next(angle)) | mode  # a delay, which changes how beams add at a beamsplitter
+        ops.Kgate(next(angle)) | mode  # the nonlinearity: a delay that grows with the photon count
 
 
 def interferometer(modes: Sequence, angle: Iterator[float]) -> None:
@@ -78,6 +79,7 @@ MAX_LAYERS = 20
 MAX_CUTOFF = 14
 MAX_PATTERNS = 200_000
 MAX_SLOW_PATTERNS = 20_000  # on the stock engine, and in training, which repeats the simulation
+PROGRAM_LOCK = threading.Lock()  # Strawberry Fields allows one open program in a process
 
 
 def check_size(
@@ -146,7 +148,7 @@ class Circuit:
 
     def _build_program(self, state: int | None, angle: Iterator | None = None) -> sf.Program:
         program = sf.Program(int(self.modes))
-        with program.context as modes:
+        with PROGRAM_LOCK, program.context as modes:
             if state is not None:
                 encode_state(modes, state, self.alpha)
             if angle is not None:
@@ -210,7 +212,7 @@ class Circuit:
         return np.isin(np.arange(1, self.size + 1), indices)
 
 
-# The kernel. Nothing below changes what is computed, only how fast.
+# The kernel. Without max_photons, nothing below changes what is computed, only how fast.
 #
 # A gate is a matrix: element [new, old] is the amplitude for the counts `old` on its modes
 # to become `new`. Each element follows from those with fewer photons (Miatto and Quesada

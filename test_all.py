@@ -111,6 +111,14 @@ def test_chain_rewards_and_termination(mirror, rewards):
         assert steps == [(0, False), (0, False), (rewards[action], True)]
 
 
+@parametrize("seed", [0, 1])
+def test_reset_with_a_seed_repeats_the_episode(seed):
+    env, episodes = make_bandit([(0.01, reward) for reward in range(100)]), []
+    for _ in range(2):
+        episodes.append([env.reset(seed=seed), env.step(0), env.reset(), env.step(0)])
+    assert episodes[0] == episodes[1]
+
+
 def test_max_steps_truncates_the_episode():
     env = GridWorld()
     assert [env.step(0)[2:4] for _ in range(100)] == [(False, False)] * 99 + [(False, True)]
@@ -403,6 +411,30 @@ def test_probabilities_are_bounded_and_independent_of_the_batch(seed):
     probabilities = network.probabilities(angles)
     assert probabilities.min() >= 0 and probabilities.sum(axis=-1).max() <= 1 + 1e-12
     assert probabilities[17:18] == pytest.approx(network.probabilities(angles[17:18]), abs=1e-14)
+
+
+def test_batch_of_several_chunks_matches_single_rows():
+    network = Circuit(4, 1, 6)  # 1296 patterns, so a chunk has 6 rows
+    angles = np.random.default_rng(0).normal(0, 0.3, (14, network.size))
+    expected = np.vstack([network.probabilities([row]) for row in angles])
+    assert np.allclose(network.probabilities(angles), expected, rtol=0, atol=1e-14)
+
+
+def test_pattern_limit_counts_the_patterns_at_max_photons():
+    circuit.check_size(24, 1, 5, 4, "batched")  # 28 choose 4 is 20,475
+    circuit.check_size(23, 1, 5, 4, "batched", is_training=True)  # 17,550
+    with pytest.raises(ValueError, match="limit of 20,000"):
+        circuit.check_size(24, 1, 5, 4, "batched", is_training=True)
+
+
+def test_threads_can_build_programs_at_once(monkeypatch):
+    def layer(modes, angle):
+        time.sleep(0.01)  # lets another thread run
+        ops.Dgate(next(angle)) | modes[0]
+
+    monkeypatch.setattr(circuit, "layer", layer)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda layers: Circuit(1, layers).size, [1, 2, 3])) == [1, 2, 3]
 
 
 def test_threads_can_share_a_circuit():
@@ -850,6 +882,23 @@ def test_replay_keeps_the_latest_transitions(capacity, expected):
     assert replay.batch.multiplicity.tolist() == expected and replay.visit_counts[0, 0] == 5
 
 
+def test_evicting_a_sample_restores_the_mean_reward_of_its_bin(monkeypatch):
+    monkeypatch.setattr(qrql, "MAX_REWARD_BINS", 1)
+    replay = qrql.ReplayBuffer((1, 1), capacity=2)
+    for reward in [10, 1, 2]:
+        replay.add(0, 0, reward, 0, True)
+    assert replay.batch.reward == pytest.approx([1.5])
+
+
+def test_state_that_ends_one_episode_and_continues_another_keeps_its_values():
+    steps = itertools.cycle([(1, 0, True), (1, 0, False), (5, 7, True)])
+    env = make_env_without_table(
+        step=lambda action: (*next(steps), False, {}), action_space=SimpleNamespace(n=1)
+    )
+    run = train(env, Config(agent="q", network="table", episodes=4))
+    assert run.distribution[1, 0, 0] == pytest.approx(7) and run.terminal[5]
+
+
 def test_alpha_cutoff_and_max_photons_reach_the_circuit():
     run = train(Chain(3), Config(agent="q", episodes=2, alpha=0.05, cutoff=4, max_photons=5))
     assert str(run.program(1).circuit[0]) == "Dgate(0.05, 0) | (q[0])"
@@ -1000,10 +1049,27 @@ def test_limited_buffer_converges_on_a_continuing_task(agent):
     assert run.distribution[0, 1].mean() == pytest.approx(99, rel=0.1) and run.policy[0] == 1
 
 
-@parametrize("replay", [0, 1, 20])
-def test_state_that_is_reached_only_at_the_time_limit_loses_its_bonus(replay):
-    config = Config(agent="q", network="table", episodes=200, replay=replay)
+@parametrize("replay, scale", [(0, None), (1, None), (20, None), (0, 100)])
+def test_state_that_is_reached_only_at_the_time_limit_loses_its_bonus(replay, scale):
+    config = Config(agent="q", network="table", episodes=200, replay=replay, reward_scale=scale)
     assert train(Chain(8, max_steps=3), config).rewards[-100:].mean() > 0.8
+
+
+def test_only_arrivals_without_an_action_reduce_a_bonus():
+    replay = qrql.ReplayBuffer((3, 1), capacity=0)
+    for _ in range(4):  # each episode is truncated in state 2
+        replay.add(0, 0, 0, 1, False)
+        replay.add(1, 0, 0, 2, False)
+    assert replay.arrival_counts.tolist() == [0, 0, 4]
+
+
+def test_outputs_beyond_the_return_range_do_not_widen_it():
+    config, replay = Config(quantiles=1, network="table"), qrql.ReplayBuffer((1, 1), capacity=0)
+    replay.add(0, 0, 1, 0, False)
+    outputs = np.full((1, 1, 1), 1.5)  # as shot noise can give: the return 15
+    agent = qrql.Agent(outputs, outputs, outputs, low=0, high=10)
+    network = qrql.TableNetwork(config, (1, 1), None)
+    assert qrql.update_agent(agent, network, replay, config, 0.6).high == 1 + 0.9 * 10
 
 
 def test_kerr_false_freezes_the_kerr_angles():
@@ -1235,7 +1301,8 @@ def test_report_draws_the_figures_of_a_gymnasium_environment(gym, tmp_path):
     pytest.importorskip("matplotlib")
     env = gym.make("FrozenLake-v1", desc=["GS"], is_slippery=False)
     run = train(env, Config(agent="q", episodes=10, layers=1))
-    train_grid.report(env, {"q": [run]}, tmp_path, lambda policy: [])
+    table_run = train(env, Config(agent="q", episodes=10, network="table"))  # it has no light.png
+    train_grid.report(env, {"table": [table_run], "circuit": [run]}, tmp_path, lambda policy: [])
     assert {path.stem for path in tmp_path.glob("*.png")} == {"learning", "returns", "light"}
 
 
@@ -1373,6 +1440,18 @@ def test_failed_save_preserves_the_previous_file(grid_run, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["previous"]
 
 
+def test_program_has_the_angles_of_the_requested_block(grid_run):
+    angles = [gate.op.p[0] for gate in grid_run.program(0, quantile=4).circuit[1:]]
+    assert angles == grid_run.parameters[4].tolist()
+
+
+def test_fit_error_is_the_largest_distance_from_the_target():
+    output_target = GRID_Q[None, :4].copy()
+    output_target[0, 1, 2] += 0.25
+    run = replace(make_run(GRID_Q, 1.0), output_target=output_target)
+    assert run.fit_error == pytest.approx(0.25) and "could not fit" in run.problem
+
+
 def test_program_skips_terminal_states_in_the_encoding():
     run = train(Chain(), Config(agent="q", episodes=1))
     input_modes = [run.program(state).circuit[0].reg[0].ind for state in range(1, 6)]
@@ -1467,6 +1546,14 @@ def test_optimal_means_within_a_thousandth_of_the_best_value(reward, optimal):
     run = train(env, Config(agent="q", network="table", episodes=9))
     first_action_run = replace(run, parameters=np.array([[1.0, 0.0]]), output_target=None)
     assert parse_table(train_grid.table(env, [first_action_run]))["q"]["optimal"] == optimal
+
+
+def test_table_shows_the_worst_leak_and_fit_error():
+    runs = [replace(make_run(GRID_Q, 1.0), max_leak=1) for _ in range(2)]
+    for run, size in zip(runs, [1e-6, 1e-3]):
+        run.output_target, run.simulation = GRID_Q[None, :4] + 2 * size, (GRID_Q[None, :4], size)
+    row = parse_table(train_grid.table(GridWorld(), runs))["q"]
+    assert (row["leak"], row["fit_error"]) == ("1e-03", "2e-03")
 
 
 def test_table_sorts_quantiles_and_excludes_invalid_runs():
@@ -1598,6 +1685,8 @@ def test_invalid_runs_are_saved_but_not_tabulated(tmp_path, capsys):
     assert get_exit_status(train_chain.main, *arguments, tmp_path) == 1
     out = capsys.readouterr().out
     assert "INVALID" in out and "raise cutoff" in out and "optimal" not in out
+    rows = read_csv(tmp_path / "episodes.csv")
+    assert [(row["episode"], row["valid"]) for row in rows] == [("1", "0"), ("2", "0")] * 2
     assert len(list(tmp_path.glob("*.npz"))) == 2
 
 

@@ -109,7 +109,7 @@ ABLATIONS = [  # rule, task, network, source text, replacement
     ("optimism", "toll road", "table", "    2.0,\n", "    0.0,\n"),
     ("widest range", "deep sea", "table", "min(self.low, agent.low)", "min(0, agent.low)"),
     ("propagation", "toll road", "table", "out=self.bonus", "out=self.bonus.copy()"),
-    ("arrivals", "short episodes", "table", "np.maximum(replay.arrival_counts, 1)", "1"),
+    ("arrivals", "short episodes", "table", "ARRIVAL_DECAY = 0.9", "ARRIVAL_DECAY = 1"),
     ("count bonus", "slippery grid", "table", "FRACTION = 0.5", "FRACTION = 0"),
     ("bonus ends", "slippery grid", "table", "FRACTION = 0.5", "FRACTION = 1"),
     ("bonus if random", "grid", "table", " and replay.is_random.any()", ""),
