@@ -49,8 +49,9 @@ def encode_state(modes: Sequence, state: int, alpha: float) -> None:
 def layer(modes: Sequence, angle: Iterator[float]) -> None:
     """Figure 5, right. Like a classical layer, it has weights, a bias and a nonlinearity.
 
-    The weights multiply the vector of the modes' electric fields by a matrix, and the bias adds
-    a constant. Each gate takes the next trainable parameter, which we call an angle.
+    Each mode's wave has a height and a phase: one complex number. The weights multiply the vector
+    of these by a matrix, and the bias adds a constant.
+    Each gate takes the next trainable parameter, which we call an angle.
     """
     interferometer(modes, angle)  # the weights: interferometer, squeezers, interferometer
     for mode in modes:

@@ -973,6 +973,11 @@ def test_truncation_error_is_small(grid_run, changes):
     assert 0 < error < 0.01
 
 
+def test_resimulation_beyond_a_limit_is_refused_at_once(grid_run):
+    with pytest.raises(ValueError, match="cutoff must be .* to 14"):
+        grid_run.resimulate(cutoff=15)
+
+
 @parametrize("mirror, states, action", [(False, [3, 4, 5], 1), (True, [3, 2, 1], 0)])
 def test_qr_learns_the_chain(mirror, states, action):
     run = train(Chain(mirror=mirror), Config(episodes=60, quantiles=3))
