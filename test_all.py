@@ -1050,7 +1050,7 @@ def test_loop_with_a_skewed_reward_learns_its_mean_and_not_its_median():
 def test_limited_buffer_converges_on_a_continuing_task(agent):
     rows = [[[(1, END, 70)], [(1, 1, 0)]], [[(0.5, 1, 0), (0.5, 1, 2)]] * 2]
     config = Config(agent=agent, network="table", gamma=0.99, replay=50)
-    run = train(make_task(rows, max_steps=50), config)
+    run = train(make_task(rows, max_steps=50), config, seed=3)
     assert run.distribution[0, 1].mean() == pytest.approx(99, rel=0.1) and run.policy[0] == 1
 
 
