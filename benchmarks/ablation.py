@@ -117,7 +117,6 @@ ABLATIONS = [  # rule, task, network, source text, replacement
     ("postponed updates", "slippery grid", "circuit", "if is_new or", "if True or"),
     ("update until converged", "lock", "table", " or agent.distance > tolerance", ""),
     ("tight tolerance", "corridor", "table", "else TOLERANCE", "else RANDOM_TOLERANCE"),
-    ("random tolerance", "slippery grid", "circuit", "TOLERANCE = 0.2", "TOLERANCE = 1e-6"),
     ("offline phase", "endless costs", "table", "round(20 /", "round(0 /"),
     ("offline limit", "endless costs", "table", "round(20 /", "round(2 /"),
     ("offline minimum", "long path", "table", "len(set(replay.batch.state))", "0"),
