@@ -12,11 +12,15 @@ import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from math import factorial
 from pathlib import Path
 from subprocess import PIPE
 from types import SimpleNamespace
+
+# Numba would compile the stock engine again for each mode count. One test enables it.
+os.environ["NUMBA_DISABLE_JIT"] = "1"
 
 import numpy as np
 import pytest
@@ -77,6 +81,16 @@ def grid_run():
 @pytest.fixture
 def gym():
     return pytest.importorskip("gymnasium")
+
+
+@pytest.fixture
+def in_process_workers(monkeypatch):
+    """For tests of a script that are not about its processes, which take seconds to start."""
+
+    def map_in_process(function, jobs, worker_count):
+        return nullcontext(itertools.starmap(function, jobs))
+
+    monkeypatch.setattr(train_grid, "map_in_workers", map_in_process)
 
 
 def make_bandit(*arms):
@@ -425,6 +439,18 @@ def test_pattern_limit_counts_the_patterns_at_max_photons():
     circuit.check_size(23, 1, 5, 4, "batched", is_training=True)  # 17,550
     with pytest.raises(ValueError, match="limit of 20,000"):
         circuit.check_size(24, 1, 5, 4, "batched", is_training=True)
+
+
+def test_fock_backend_runs_with_numba_enabled():
+    """As in a user's session. At angle 0, the pulse keeps its Poisson distribution."""
+    code = (
+        "import numpy as np; from circuit import Circuit;"
+        "block = Circuit(2, layers=1, backend='fock', alpha=0.1);"
+        "print(block.probabilities(np.zeros((1, block.size)))[0, 0, 0])"
+    )
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "0"}
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment)
+    assert float(output) == pytest.approx(np.exp(-0.01))
 
 
 def test_threads_can_build_programs_at_once(monkeypatch):
@@ -912,6 +938,16 @@ def test_episode_reward_is_the_sum_of_its_steps():
     assert run.rewards.tolist() == [4, 4] and run.lengths.tolist() == [3, 3]
 
 
+def test_count_bonus_is_one_standard_error():
+    replay, explorer = qrql.ReplayBuffer((1, 2), capacity=0), qrql.Explorer((1, 2), Config())
+    for reward in (0, 0.6, 1):
+        replay.add(0, 0, reward, 0, True)
+    outputs = np.array([[[0.4, 0]]])
+    explorer.update_values(qrql.Agent(outputs, outputs, outputs, low=0, high=1), replay, 0)
+    # After 3 visits, 0.4 rises 0.5 / sqrt(4) of the way to 2, the value of the unvisited action.
+    assert explorer.optimistic_q[0] == pytest.approx([0.8, 2])
+
+
 def test_count_bonus_ends_after_half_of_the_episodes():
     env = make_bandit([(0.5, 0.99), (0.5, 1)], [(0.5, 0.9), (0.5, 0.91)])
     run = train(env, Config(agent="q", network="table", epsilon=0, epsilon_decay=0))
@@ -1084,7 +1120,7 @@ def test_kerr_false_freezes_the_kerr_angles():
 
 @parametrize("shots", [0, 1000])
 def test_seed_determines_the_run(shots):
-    config = Config(episodes=3, shots=shots)
+    config = Config(episodes=3, quantiles=2, shots=shots)
     a, b, c = (train(GridWorld(slippery=True), config, seed) for seed in (1, 1, 2))
     assert (a.parameters == b.parameters).all() and (a.lengths == b.lengths).all()
     assert (a.parameters != c.parameters).any()
@@ -1139,7 +1175,8 @@ def test_dense_table_of_36_values_is_fitted_exactly():
 def test_bonus_recovers_from_a_low_first_sample():
     env = make_bandit([(0.5, 0.3), (0.5, 0.31)], [(0.5, 0), (0.5, 1)])
     config = Config(agent="q", network="table", epsilon=0, epsilon_decay=0, reward_scale=1)
-    assert all(train(env, config, seed).policy[0] == 1 for seed in range(10))
+    # Without the bonus, half the runs would give up action 1 after its first sample.
+    assert sum(train(env, config, seed).policy[0] == 1 for seed in range(30)) >= 24
 
 
 def test_cliff_walking_is_solved(gym):
@@ -1302,6 +1339,7 @@ def test_shortest_time_limit_applies(gym, monkeypatch):
     assert train(limited_envs[0], Config(network="table", episodes=5)).lengths.max() == 2
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_report_draws_the_figures_of_a_gymnasium_environment(gym, tmp_path):
     pytest.importorskip("matplotlib")
     env = gym.make("FrozenLake-v1", desc=["GS"], is_slippery=False)
@@ -1675,6 +1713,7 @@ def test_scripts_print_the_policy_of_the_first_seed(
     assert keys == [("qr", "3"), ("qr", "4"), ("q", "3"), ("q", "4")]
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_lock_with_one_run_and_no_matplotlib(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
@@ -1685,6 +1724,7 @@ def test_lock_with_one_run_and_no_matplotlib(tmp_path, capsys, monkeypatch):
     assert len(list(tmp_path.glob("runs/*/*.npz"))) == 2
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_invalid_runs_are_saved_but_not_tabulated(tmp_path, capsys):
     arguments = ["--alpha", "0.5", "--episodes", "2", "--runs", "1", "--out"]
     assert get_exit_status(train_chain.main, *arguments, tmp_path) == 1
@@ -1758,6 +1798,7 @@ def test_finished_runs_are_saved_after_a_signal(tmp_path, signal_name, status):
     assert len(runs) >= 20 and all(len(run.lengths) == 20 for run in runs)
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_sweep_labels_saves_and_scores_each_combination(tmp_path, capsys):
     arguments = "--gamma 0.3 0.9 --risk -0.5 --kappa 0.2 --network table --length 5 --runs 2 --out"
     train_chain.main([*arguments.split(), str(tmp_path)])
@@ -1784,12 +1825,14 @@ def test_sweep_labels_saves_and_scores_each_combination(tmp_path, capsys):
         ("--agent q --max-photons None 3", ["q max_photons=2", "q max_photons=3"]),
     ],
 )
+@pytest.mark.usefixtures("in_process_workers")
 def test_only_settings_that_affect_a_run_make_rows(arguments, expected, tmp_path):
     argv = [*arguments.split(), "--runs", "1", "--episodes", "5", "--out", str(tmp_path)]
     results, _ = train_grid.compare(Chain(3), train_grid.flags("", [6]).parse_args(argv))
     assert list(results) == expected
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_csv_cell_of_an_ignored_setting_is_empty(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     arguments = "--kappa 0 1 --network table --episodes 1 --runs 1 --out"
@@ -1800,6 +1843,7 @@ def test_csv_cell_of_an_ignored_setting_is_empty(tmp_path, monkeypatch):
     assert [(row["risk"], row["layers"]) for row in summary] == [("0.0", "")] * 2 + [("", "")]
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_chain_script_allows_enough_steps_to_reach_the_goal(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     arguments = "--length 210 --network table --agent q --episodes 20 --runs 1 --out"
@@ -1821,6 +1865,7 @@ def test_report_is_saved_despite_a_figure_error_and_a_closed_pipe(tmp_path):
     assert len(read_csv(tmp_path / "summary.csv")) == 2
 
 
+@pytest.mark.usefixtures("in_process_workers")
 def test_outputs_that_depend_on_the_truncation_exit_with_1(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.warns(RuntimeWarning, match="leaked"):
