@@ -442,11 +442,12 @@ def test_pattern_limit_counts_the_patterns_at_max_photons():
 
 
 def test_fock_backend_runs_with_numba_enabled():
-    """As in a user's session. At angle 0, the pulse keeps its Poisson distribution."""
+    """As in a user's session. Interferometers conserve the probability of no photons."""
     code = (
-        "import numpy as np; from circuit import Circuit;"
+        "from circuit import Circuit, ops;"
         "block = Circuit(2, layers=1, backend='fock', alpha=0.1);"
-        "print(block.probabilities(np.zeros((1, block.size)))[0, 0, 0])"
+        "angles = 0.3 * block.get_parameter_mask(ops.Rgate, ops.BSgate);"  # the engine skips 0
+        "print(block.probabilities([angles])[0, 0, 0])"
     )
     environment = os.environ | {"NUMBA_DISABLE_JIT": "0"}
     output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment)
