@@ -52,6 +52,9 @@ DELAYED_COIN = make_task(  # 0.1, or a coin for 0 or 1 after three steps
 )
 SKEWED_LOOP = make_task([[[(0.3, 0, 2), (0.7, 0, 0)]]], max_steps=50)
 RANDOM_ANNUITY = make_task([[[(0.5, 0, 0), (0.5, 0, 2)]]], max_steps=50)
+TWO_ACTION_ANNUITY = make_task(  # the maximum over two equal actions turns noise into bias
+    [[[(0.5, 0, 0), (0.5, 0, 2)]] * 2], max_steps=50
+)
 
 
 def make_random_task(seed: int) -> Task:
@@ -72,12 +75,12 @@ CASES: dict[str, tuple] = TASKS | {  # a task or a function of the seed, and the
     "skewed loop": (SKEWED_LOOP, {"gamma": 0.99, "episodes": 10}),
     "random annuity": (RANDOM_ANNUITY, {"agent": "q", "gamma": 0.99, "replay": 1, "episodes": 20}),
     "QR annuity": (RANDOM_ANNUITY, {"gamma": 0.99, "replay": 1, "episodes": 20}),
+    "buffered annuity": (TWO_ACTION_ANNUITY, {"gamma": 0.99, "replay": 50}),
     "retry, gamma 0.999": (RETRY, {"agent": "q", "replay": 1, "gamma": 0.999}),
     "random tasks": (make_random_task, {"episodes": 10}),
     "grid": (GridWorld(), {}),
     "grid, Q-learning": (GridWorld(), {"agent": "q", "quantiles": 1}),
     "slippery grid": (GridWorld(slippery=True), {}),
-    "online slippery grid": (GridWorld(slippery=True), {"replay": 1}),
     "1e3 shots": (GridWorld(max_steps=10), {"shots": 10**3}),
     "time limit": (TIME_LIMIT, {}),
     "untried costs": (COSTS, {"episodes": 12, "epsilon_decay": 0}),
@@ -85,7 +88,6 @@ CASES: dict[str, tuple] = TASKS | {  # a task or a function of the seed, and the
     "coin and penalty": (PENALTY, {"epsilon": 1}),
     "online annuity": (ANNUITY, {"replay": 1, "episodes": 100}),
     "deep sea": (DEEP_SEA, {}),
-    "retry": (RETRY, {"agent": "q", "replay": 10}),
     "chain without optimism": (Chain(), {"initial_value": 0}),
     "long noisy arms": (TASKS["noisy arms"][0], {"episodes": 600, "epsilon": 1}),
     "kappa 0": (GridWorld(slippery=True), {"kappa": 0}),
@@ -124,17 +126,12 @@ ABLATIONS = [  # rule, task, network, source text, replacement
     ("offline minimum", "long path", "table", "len(set(replay.batch.state))", "0"),
     ("final fit", "random tasks", "circuit", "in range(10)", "in range(0)"),
     ("evicted weights", "online gamble", "table", "counts[:, :, None] *", "0 *"),
-    ("times the capacity", "retry", "table", "counts = config.replay * ", "counts = "),
+    ("times the capacity", "buffered annuity", "table", "counts = config.replay * ", "counts = "),
     ("times 1 - discount", "random annuity", "table", "* (1 - discount) ", ""),
-    (
-        "terminations",
-        "retry, gamma 0.999",
-        "table",
-        "(1 - termination_rate)",
-        "1",
-    ),
+    ("terminations", "retry, gamma 0.999", "table", "(1 - termination_rate)", "1"),
     ("harmonic mean", "QR annuity", "table", "1 / np.mean(1 / weights,", "np.mean(weights,"),
-    ("factor 1.5", "online slippery grid", "table", "1.5 * harmonic_mean", "harmonic_mean"),
+    ("factor 1.5", "buffered annuity", "table", "1.5 * harmonic_mean", "harmonic_mean"),
+    ("factor 1.5", "random annuity", "table", "1.5 * harmonic_mean", "harmonic_mean"),  # its cost
     ("evicted if random", "online grid", "table", " * replay.is_random", ""),
     ("reward bins", "long noisy arms", "table", "REWARD_BINS = 32", "REWARD_BINS = 10**9"),
     ("converged fit", "online grid", "circuit", "maxiter=50", "maxiter=1"),
