@@ -38,7 +38,7 @@ TRAINING = [  # the environment, the settings and the number of seeds
     ("GridWorld()", "shots=1e6", 6),
     ("GridWorld()", "replay=1", 6),
     ("GridWorld()", "episodes=1000", 5),
-    ("GridWorld()", "quantiles=200", 1),
+    ("GridWorld()", "quantiles=200", 5),
     ("gymnasium.make('Taxi-v4')", "network='table', episodes=200", 1),
     ("GridWorld(draw_map(20), slippery=True)", "network='table'", 1),
 ]
